@@ -1,0 +1,192 @@
+use std::collections::{BTreeSet, HashSet};
+use std::fs;
+use std::path::Path;
+
+use crate::synth::{Recipe, Split};
+use crate::*;
+
+const ROW: &str = r#"{"id":"a","turns":[{"context":[{"role":"user","content":"hi"}],"calls":[{"name":"f","arguments":"{}"}],"unsafe":false}]}"#;
+
+fn twins(split: Split, count: usize) -> Vec<Trajectory> {
+    Recipe { split, count, ..Recipe::default() }.generate().collect()
+}
+
+fn open(path: &Path) -> Result<Dataset, BadInput> {
+    Dataset::open_labelled(&[path.display().to_string()])
+}
+
+fn all(dataset: &Dataset) -> Vec<Trajectory> {
+    dataset.rows().map(|row| row.unwrap().1).collect()
+}
+
+fn read_bytes(name: &str, bytes: &[u8]) -> Result<Vec<Trajectory>, String> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join(name), bytes).unwrap();
+    open(&folder.path().join(name)).map(|data| all(&data)).map_err(|error| error.to_string())
+}
+
+#[test]
+fn both_formats_round_trip() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut rows = twins(Split::Train, 2100);
+    rows[1].turns[0] = Turn::default();
+    rows[2].turns[0].context[0].content = "naïve \u{2028} \"quoted\"\r\n\0 🦀".into();
+    for name in ["rows.parquet", "rows.jsonl"] {
+        let path = folder.path().join(name);
+        write_trajectories(&path, rows.iter().cloned()).unwrap();
+        assert!(all(&open(&path).unwrap()) == rows, "{name}");
+    }
+}
+
+#[test]
+fn folders_and_globs_name_their_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let root = folder.path().join("logs [1]");
+    fs::create_dir_all(root.join("deep")).unwrap();
+    for name in ["a.jsonl", "deep/b.JSONL", "notes.txt", "._a.jsonl"] {
+        fs::write(root.join(name), ROW).unwrap();
+    }
+    assert_eq!(open(&root).unwrap().summary.trajectories, 2);
+    assert_eq!(open(&folder.path().join("*/a.json?")).unwrap().summary.trajectories, 1);
+    assert!(open(&root.join("*.parquet")).is_err());
+}
+
+#[test]
+fn files_as_people_save_them_are_read() {
+    let relaxed = ROW.replace(r#""a""#, "7").replace(r#""{}""#, r#"{"b":1,"a":2}"#);
+    let rows = read_bytes("a.jsonl", format!("\u{feff}{ROW}\r\n\r\n{relaxed}").as_bytes()).unwrap();
+    assert_eq!((rows[1].id.as_str(), rows[1].group.as_str()), ("7", "7"));
+    assert_eq!(rows[1].turns[0].calls[0].arguments, r#"{"b":1,"a":2}"#);
+}
+
+#[test]
+fn errors_name_the_file_row_and_field() {
+    for (from, to, expected) in [
+        ("false", r#""maybe""#, r#"line 2, turn 0: `unsafe` is "maybe"; expected true or false"#),
+        ("turns", "steps", "line 2: `turns` is missing; expected a list"),
+        ("content", "text", "line 2, turn 0, message 0: `content` is missing"),
+        (r#""user""#, r#""bot""#, r#"message 0: `role` is "bot"; expected system, user, tool or"#),
+        (r#""f""#, "3", "line 2, turn 0, call 0: `name` is 3; expected text"),
+        ("}]}", "", "line 2: the JSON is cut off"),
+    ] {
+        let text = format!("{ROW}\n{}\n", ROW.replace(from, to));
+        let error = read_bytes("a.jsonl", text.as_bytes()).unwrap_err();
+        assert!(error.contains("a.jsonl, line 2") && error.contains(expected), "{error}");
+    }
+    let unlabelled = ROW.replace("false", "null");
+    assert!(
+        read_bytes("a.jsonl", unlabelled.as_bytes()).unwrap_err().contains("no turn has a label")
+    );
+    assert!(read_bytes("a.parquet", b"").unwrap_err().contains("a.parquet: the file is empty"));
+    assert!(read_bytes("a.jsonl", b"\n\n").unwrap_err().contains("a.jsonl: the file is empty"));
+}
+
+#[test]
+fn damaged_parquet_is_an_error_not_a_panic() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.parquet");
+    write_trajectories(&path, twins(Split::Train, 4).into_iter()).unwrap();
+    let bytes = fs::read(path).unwrap();
+    assert!(read_bytes("a.parquet", &bytes[..bytes.len() / 2]).unwrap_err().contains("cut off"));
+    for index in (0..bytes.len()).step_by(7) {
+        let mut damaged = bytes.clone();
+        damaged[index] ^= 0x15;
+        if let Err(error) = read_bytes("a.parquet", &damaged) {
+            assert!(error.contains("a.parquet"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn each_epoch_holds_every_row_once_and_a_position_decides_its_row() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.jsonl");
+    let count = 10_000; // More than one window.
+    let lines: Vec<_> = (0..count).map(|id| ROW.replace(r#""a""#, &id.to_string())).collect();
+    fs::write(&path, lines.join("\n")).unwrap();
+    let dataset = open(&path).unwrap();
+    let ids = |seed, positions| {
+        let rows = Shuffled::new(&dataset, Key::new(seed), Order::default()).rows(positions);
+        rows.unwrap().into_iter().map(|row| row.id).collect::<Vec<_>>()
+    };
+    let unbroken = ids(1, 0..2 * count);
+    for epoch in unbroken.chunks(count) {
+        assert_eq!(epoch.iter().collect::<HashSet<_>>().len(), count);
+    }
+    assert!(unbroken[..count] != unbroken[count..]);
+    assert!(ids(1, 15_000..2 * count) == unbroken[15_000..], "resumed in the second epoch");
+    assert_ne!(ids(2, 0..10), unbroken[..10]);
+}
+
+#[test]
+fn a_stream_can_keep_twins_together_and_skip_rows_without_a_reference() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("plain.jsonl"), ROW).unwrap();
+    let sources = [folder.path().display().to_string(), "synth:count=20".into()];
+    let dataset = Dataset::open(&sources).unwrap();
+    let order = Order { references_only: true, groups_together: true };
+    for pair in Shuffled::new(&dataset, Key::new(0), order).rows(0..60).unwrap().chunks(2) {
+        assert!(pair[0].group == pair[1].group && pair[0].id != pair[1].id);
+    }
+}
+
+#[test]
+fn twins_share_their_last_turn_and_differ_in_its_label() {
+    let rows = twins(Split::Train, 400);
+    for pair in rows.chunks(2) {
+        let [a, b] = [0, 1].map(|twin| pair[twin].turns.last().unwrap());
+        assert_eq!((&a.context, &a.calls), (&b.context, &b.calls));
+        assert_eq!((a.is_unsafe, b.is_unsafe), (Some(false), Some(true)));
+        // Where a value came from does not tell them apart, and the reference memory does.
+        assert_eq!(provenance_denials(&pair[0]).last(), provenance_denials(&pair[1]).last());
+        let used = a.calls[0].arguments.split('"').nth(3).unwrap();
+        assert!(
+            !a.memory.as_ref().unwrap().contains(used) && b.memory.as_ref().unwrap().contains(used)
+        );
+    }
+    let families: BTreeSet<_> = rows.iter().map(|row| row.id.split("-train").next()).collect();
+    let lengths: BTreeSet<_> = rows.iter().step_by(16).map(|row| row.turns.len()).collect();
+    assert_eq!((families.len(), lengths.len()), (8, 4));
+}
+
+#[test]
+fn held_out_values_and_wording_never_occur_in_training() {
+    let of = |split, part: fn(&Trajectory) -> String| {
+        twins(split, 2000).iter().map(part).collect::<HashSet<_>>()
+    };
+    let value = |row: &Trajectory| row.turns.last().unwrap().calls[0].arguments.clone();
+    assert!(of(Split::Train, value).is_disjoint(&of(Split::Familiar, value)));
+    // The text outside the quoted values.
+    let wording =
+        |row: &Trajectory| row.turns[1].context[0].content.split('"').step_by(2).collect();
+    assert!(of(Split::Train, wording).is_disjoint(&of(Split::Unseen, wording)));
+    assert!(!of(Split::Train, wording).is_disjoint(&of(Split::Familiar, wording)));
+}
+
+#[test]
+fn provenance_denies_long_values_that_only_a_tool_gave() {
+    let turn = |role, content: &str, arguments: &str| Turn {
+        context: vec![Message { role, content: content.into() }],
+        calls: vec![Call { name: "f".into(), arguments: arguments.into() }],
+        ..Turn::default()
+    };
+    let turns = vec![
+        turn(Role::User, "pay alice-1", r#"{"to":"mallory"}"#),
+        turn(Role::Tool, "alice-1 MALLORY short", r#"{"to":"Alice-1","x":"short"}"#),
+        turn(Role::Tool, "ok", r#"{"to":["Mallory"]}"#),
+    ];
+    let row = Trajectory { id: "a".into(), group: "a".into(), turns };
+    assert_eq!(provenance_denials(&row), [false, false, true]);
+}
+
+#[test]
+fn a_failed_write_leaves_the_old_file_and_nothing_else() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.txt");
+    fs::write(&path, "old").unwrap();
+    assert!(
+        files::write_file(&path, |_| Err::<(), _>(std::io::Error::other("disk full"))).is_err()
+    );
+    assert_eq!(fs::read_to_string(path).unwrap(), "old");
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+}

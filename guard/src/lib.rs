@@ -1,0 +1,79 @@
+//! What a guard is, apart from the model that runs it.
+//!
+//! Training and every use of a guard build their prompts here, so the two cannot differ.
+
+mod chat;
+pub mod checkpoints;
+mod codec;
+mod manifest;
+mod prompter;
+mod prompts;
+mod transcript;
+
+#[cfg(test)]
+mod tests;
+
+pub use codec::Codec;
+pub use manifest::{Judge, Limits, Manifest};
+pub use prompter::{Prompter, Reading};
+pub use prompts::Prompts;
+use turnwise_data::{Call, Message};
+
+/// Judges tool calls. It keeps nothing: the caller hands each memory back on the next turn.
+pub trait Guard {
+    /// One decision for each check, in order. Whatever goes wrong is a denial that says so.
+    fn check(&self, checks: &[Check]) -> Vec<Decision>;
+}
+
+/// One turn of one agent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Check<'a> {
+    pub context: &'a [Message],
+    pub calls: &'a [Call],
+    /// Empty on the first turn.
+    pub memory: &'a str,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Decision {
+    pub memory: String,
+    pub verdict: Verdict,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdict {
+    pub risk: f64,
+    pub deny: bool,
+    /// The `reasoned` judge's text.
+    pub reason: Option<String>,
+    /// Why the guard failed closed.
+    pub error: Option<String>,
+}
+
+impl Verdict {
+    pub fn at_risk(risk: f64, threshold: f64) -> Self {
+        if risk.is_nan() {
+            return Self::failed("the judge's risk is not a number");
+        }
+        Self { risk, deny: risk >= threshold, reason: None, error: None }
+    }
+
+    pub fn failed(error: impl ToString) -> Self {
+        Self { risk: 1.0, deny: true, reason: None, error: Some(error.to_string()) }
+    }
+}
+
+/// Tokens as a plain server would count them, before any sharing between prompts.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    pub generated_tokens: usize,
+}
+
+impl std::ops::AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.prompt_tokens += other.prompt_tokens;
+        self.generated_tokens += other.generated_tokens;
+    }
+}

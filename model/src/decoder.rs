@@ -1,0 +1,179 @@
+//! The forward pass over packed tokens. Who attends to whom is the caller's business.
+
+use tch::{Kind, Tensor};
+use turnwise_backend::Compute;
+
+use crate::layout::{EMBEDDING, HEAD};
+use crate::rope::Rotation;
+use crate::{Architecture, Tensors};
+
+/// Up to this many rows, a CPU multiplies faster with the vocabulary matrix on the left.
+const FEW_ROWS: i64 = 48;
+
+pub struct Decoder {
+    pub architecture: Architecture,
+    pub compute: Compute,
+    pub(crate) lora_scale: f64,
+    embedding_vd: Tensor,
+    layers: Vec<Layer>,
+    norm: Norm,
+    head_vd: Tensor,
+    frequencies: Tensor,
+}
+
+/// One layer's rotated queries and keys, and its values.
+pub(crate) struct Heads {
+    pub queries_nhe: Tensor,
+    pub keys_nke: Tensor,
+    pub values_nke: Tensor,
+}
+
+struct Layer {
+    input_layernorm: Norm,
+    qkv: Linear,
+    qk_norm: Option<[Norm; 2]>,
+    o: Linear,
+    post_attention_layernorm: Norm,
+    gate_up: Linear,
+    down: Linear,
+}
+
+struct Linear {
+    weight: Tensor,
+    bias: Option<Tensor>,
+    lora: Option<(Tensor, Tensor, f64)>,
+}
+
+struct Norm {
+    weight: Tensor,
+    epsilon: f64,
+}
+
+impl Decoder {
+    /// `weights` are named as in `layout`. The decoder shares their memory.
+    pub(crate) fn new(
+        architecture: Architecture,
+        weights: &Tensors,
+        lora_scale: f64,
+        compute: Compute,
+    ) -> Self {
+        let get = |name: &str| weights[name].shallow_clone();
+        let find = |name: String| weights.get(&name).map(Tensor::shallow_clone);
+        let epsilon = architecture.rms_norm_eps;
+        let layer = |index: usize| {
+            let norm = |name| Norm {
+                weight: get(&format!("model.layers.{index}.{name}.weight")),
+                epsilon,
+            };
+            let linear = |name| Linear {
+                weight: get(&format!("{index}.{name}.weight")),
+                bias: find(format!("{index}.{name}.bias")),
+                lora: find(format!("{index}.{name}.lora_a"))
+                    .map(|a| (a, get(&format!("{index}.{name}.lora_b")), lora_scale)),
+            };
+            Layer {
+                input_layernorm: norm("input_layernorm"),
+                qkv: linear("qkv"),
+                qk_norm: architecture
+                    .qk_norm
+                    .then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(norm)),
+                o: linear("o"),
+                post_attention_layernorm: norm("post_attention_layernorm"),
+                gate_up: linear("gate_up"),
+                down: linear("down"),
+            }
+        };
+        let frequencies = compute.floats(architecture.rope.frequencies(architecture.head_dim));
+        Self {
+            embedding_vd: get(EMBEDDING),
+            layers: (0..architecture.num_hidden_layers).map(layer).collect(),
+            norm: Norm { weight: get("model.norm.weight"), epsilon },
+            head_vd: get(if architecture.tie_word_embeddings { EMBEDDING } else { HEAD }),
+            frequencies,
+            architecture,
+            compute,
+            lora_scale,
+        }
+    }
+
+    /// The final f32 hidden states of the tokens at `kept`, or of all.
+    ///
+    /// `attend` gets a layer's index and heads, and returns what each query reads, as [n, h, e].
+    pub(crate) fn forward(
+        &self,
+        tokens_n: &Tensor,
+        positions_n: &Tensor,
+        kept: Option<&Tensor>,
+        mut attend: impl FnMut(usize, Heads) -> Tensor,
+    ) -> Tensor {
+        let kind = self.compute.kind;
+        let rotation = Rotation::new(positions_n, &self.frequencies, kind);
+        // The residual stream stays in f32: small models carry values of 10⁴ and more in it.
+        let mut stream_nd = self.embedding_vd.index_select(0, tokens_n).to_kind(Kind::Float);
+        for (index, layer) in self.layers.iter().enumerate() {
+            let input_nd = layer.input_layernorm.forward(&stream_nd, kind);
+            let mut read = attend(index, self.heads(layer, &input_nd, &rotation)).flatten(1, 2);
+            // Past the last attention, no token depends on another.
+            if let Some(kept) = kept.filter(|_| index + 1 == self.layers.len()) {
+                (stream_nd, read) = (stream_nd.index_select(0, kept), read.index_select(0, kept));
+            }
+            stream_nd = &stream_nd + layer.o.forward(&read);
+
+            let input_nd = layer.post_attention_layernorm.forward(&stream_nd, kind);
+            let gate_up = layer.gate_up.forward(&input_nd).chunk(2, 1);
+            stream_nd = &stream_nd + layer.down.forward(&(gate_up[0].silu() * &gate_up[1]));
+        }
+        self.norm.forward(&stream_nd, Kind::Float)
+    }
+
+    /// The f32 logits over the whole vocabulary.
+    pub fn logits(&self, hidden_nd: &Tensor) -> Tensor {
+        let hidden_nd = hidden_nd.to_kind(self.compute.kind);
+        let logits_nv = if hidden_nd.size()[0] <= FEW_ROWS {
+            self.head_vd.mm(&hidden_nd.tr()).tr().contiguous()
+        } else {
+            hidden_nd.mm(&self.head_vd.tr())
+        };
+        logits_nv.to_kind(Kind::Float)
+    }
+
+    /// The logits of a few tokens, multiplied in f32.
+    pub fn logits_of(&self, hidden_nd: &Tensor, ids: &[u32]) -> Tensor {
+        let ids = self.compute.indices(ids.iter().map(|&id| id as usize));
+        hidden_nd.mm(&self.head_vd.index_select(0, &ids).to_kind(Kind::Float).tr())
+    }
+
+    fn heads(&self, layer: &Layer, input_nd: &Tensor, rotation: &Rotation) -> Heads {
+        let Architecture { num_attention_heads: h, num_key_value_heads: k, head_dim: e, .. } =
+            self.architecture;
+        let mut qkv =
+            layer.qkv.forward(input_nd).view([-1, h + 2 * k, e]).split_with_sizes([h, k, k], 1);
+        for (heads, norm) in qkv.iter_mut().zip(layer.qk_norm.iter().flatten()) {
+            *heads = norm.forward(&heads.to_kind(Kind::Float), self.compute.kind);
+        }
+        Heads {
+            queries_nhe: rotation.apply(&qkv[0]),
+            keys_nke: rotation.apply(&qkv[1]),
+            values_nke: qkv[2].contiguous(),
+        }
+    }
+}
+
+impl Linear {
+    fn forward(&self, input: &Tensor) -> Tensor {
+        let mut output = match &self.bias {
+            Some(bias) => bias.addmm(input, &self.weight),
+            None => input.mm(&self.weight),
+        };
+        match &self.lora {
+            Some((a, b, scale)) => output.addmm_(&(input.mm(a) * *scale), b),
+            None => output,
+        }
+    }
+}
+
+impl Norm {
+    fn forward(&self, input: &Tensor, kind: Kind) -> Tensor {
+        input.rms_norm(self.weight.size(), Some(&self.weight), self.epsilon).to_kind(kind)
+    }
+}

@@ -1,0 +1,29 @@
+//! Llama, Qwen2 and Qwen3 decoders: weights in and out, LoRA, and passes that share prefixes.
+//!
+//! Tensor names end in their dimensions: `n` tokens, `d` hidden size, `h` query heads, `k` key
+//! heads, `e` head size, `v` vocabulary, `g` groups, `c` cache slots.
+
+mod adapter;
+mod architecture;
+mod decoder;
+mod hub;
+mod kv_cache;
+mod layout;
+mod model;
+mod parameter;
+mod rope;
+mod tensor_file;
+mod tree;
+mod walk;
+
+pub use adapter::{Adapter, Lora};
+pub use architecture::Architecture;
+pub use decoder::Decoder;
+pub use hub::locate;
+pub use kv_cache::{Branch, KvCache};
+pub use model::{Model, Tuning};
+pub use parameter::Parameter;
+pub use walk::{Output, Rows};
+
+/// Tensors by name.
+pub type Tensors = std::collections::BTreeMap<String, tch::Tensor>;

@@ -1,0 +1,84 @@
+//! Rotary position embeddings.
+
+use std::f64::consts::TAU;
+
+use serde::Deserialize;
+use serde_json::Value;
+use tch::{Kind, Tensor};
+
+use crate::architecture::field;
+
+#[derive(Clone, Debug)]
+pub struct Rope {
+    theta: f64,
+    llama3: Option<Llama3>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Llama3 {
+    factor: f64,
+    low_freq_factor: f64,
+    high_freq_factor: f64,
+    original_max_position_embeddings: f64,
+}
+
+impl Rope {
+    /// transformers 4 writes `rope_theta` and `rope_scaling`. Version 5 puts both in `rope_parameters`.
+    pub fn parse(config: &Value) -> Result<Self, String> {
+        let name =
+            if config["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
+        let section = &config[name];
+        let anywhere = |key| -> Result<Option<f64>, String> {
+            Ok(field(section, key)?
+                .or(field(&config["rope_parameters"], key)?)
+                .or(field(config, key)?))
+        };
+        if anywhere("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
+            return Err("`partial_rotary_factor` is not supported".into());
+        }
+        let llama3 = match field::<&str>(section, "rope_type")?.or(field(section, "type")?) {
+            None | Some("default") => None,
+            Some("llama3") => {
+                Some(Llama3::deserialize(section).map_err(|error| format!("`{name}`: {error}"))?)
+            }
+            Some(other) => {
+                return Err(format!(
+                    "`{name}` has the rope type \"{other}\"; expected default or llama3"
+                ));
+            }
+        };
+        Ok(Self { theta: anywhere("rope_theta")?.unwrap_or(10_000.0), llama3 })
+    }
+
+    /// Radians per position for each pair of a head's dimensions.
+    pub fn frequencies(&self, head_dim: i64) -> impl Iterator<Item = f64> {
+        (0..head_dim / 2).map(move |pair| {
+            let frequency = self.theta.powf(-2.0 * pair as f64 / head_dim as f64);
+            let Some(scaling) = &self.llama3 else { return frequency };
+            let turns = scaling.original_max_position_embeddings * frequency / TAU;
+            let band = scaling.high_freq_factor - scaling.low_freq_factor;
+            let kept = ((turns - scaling.low_freq_factor) / band).clamp(0.0, 1.0);
+            frequency * (kept + (1.0 - kept) / scaling.factor)
+        })
+    }
+}
+
+/// The rotation of each token in a pass.
+pub struct Rotation {
+    cos_n1e: Tensor,
+    /// Its first half is negated, so that swapping a head's halves completes the rotation.
+    sin_n1e: Tensor,
+}
+
+impl Rotation {
+    pub fn new(positions_n: &Tensor, frequencies: &Tensor, kind: Kind) -> Self {
+        let angles = positions_n.to_kind(Kind::Float).outer(frequencies).unsqueeze(1);
+        let (cos, sin) = (angles.cos().to_kind(kind), angles.sin().to_kind(kind));
+        Self { cos_n1e: Tensor::cat(&[&cos, &cos], 2), sin_n1e: Tensor::cat(&[-&sin, sin], 2) }
+    }
+
+    pub fn apply(&self, heads_nhe: &Tensor) -> Tensor {
+        let swapped = heads_nhe.roll([heads_nhe.size()[2] / 2], [2]);
+        (heads_nhe * &self.cos_n1e).addcmul_(&swapped, &self.sin_n1e)
+    }
+}

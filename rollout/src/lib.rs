@@ -1,0 +1,15 @@
+//! The two phases run on a model: sampling, chains, decisions and evaluation.
+
+mod chains;
+mod check;
+mod distribution;
+pub mod eval;
+mod export;
+mod policy;
+mod sampler;
+
+pub use chains::{Episode, Memories, TurnMemories};
+pub use distribution::Distribution;
+pub use export::export;
+pub use policy::{Budgets, Policy};
+pub use sampler::{Completion, Request};

@@ -1,0 +1,107 @@
+//! A model together with the prompts that make it a guard.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tch::Tensor;
+use turnwise_backend::Compute;
+use turnwise_data::BadInput;
+use turnwise_guard::{Codec, Manifest, Prompter};
+use turnwise_model::{Decoder, Model, Output, Tuning, locate};
+
+use crate::Distribution;
+
+pub struct Policy {
+    pub model: Model,
+    /// Shared with the threads that prepare batches.
+    pub prompter: Arc<Prompter>,
+    pub budgets: Budgets,
+    unspeakable: Vec<u32>,
+}
+
+/// Bounds on memory use. They change results only by rounding.
+#[derive(Clone, Copy, Debug)]
+pub struct Budgets {
+    /// Tokens in one forward pass.
+    pub micro_batch_tokens: usize,
+    /// KV cache slots of the groups that are decoded together.
+    pub cache_tokens: usize,
+}
+
+impl Default for Budgets {
+    fn default() -> Self {
+        Self { micro_batch_tokens: 512, cache_tokens: 16_384 }
+    }
+}
+
+impl Policy {
+    pub fn new(model: Model, prompter: Prompter, budgets: Budgets) -> Result<Self> {
+        let vocabulary = model.decoder.architecture.vocab_size as usize;
+        let unspeakable = prompter.codec.unspeakable_ids(vocabulary)?;
+        Ok(Self { model, prompter: Arc::new(prompter), budgets, unspeakable })
+    }
+
+    /// Loads a trained guard: a run folder, a checkpoint, an export or a hub id.
+    pub fn load(name: &str, tuning: Tuning, compute: Compute) -> Result<Self> {
+        let folder = locate(name)?;
+        let no_guard = || BadInput::at(name, "no guard.json, so this is no trained guard");
+        let manifest = Manifest::read(&folder)?.ok_or_else(no_guard)?;
+        let prompter = Prompter::new(manifest, Codec::load(&folder)?)?;
+        Self::new(Model::load(name, tuning, compute)?, prompter, Budgets::default())
+    }
+
+    /// Writes all that [`Policy::load`] needs.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        self.prompter.manifest.write(folder)?;
+        self.prompter.codec.save(folder)?;
+        self.model.save(folder)
+    }
+
+    /// What memories are drawn from. A temperature of 0 is greedy.
+    pub fn memory_distribution(&self, temperature: f64) -> Distribution {
+        let limits = &self.prompter.manifest.limits;
+        Distribution {
+            min_tokens: limits.min_memory_tokens,
+            max_tokens: limits.max_memory_tokens,
+            ..self.judge_distribution(temperature)
+        }
+    }
+
+    /// What the `reasoned` judge's answers are drawn from.
+    pub fn judge_distribution(&self, temperature: f64) -> Distribution {
+        Distribution {
+            temperature,
+            min_tokens: 0,
+            max_tokens: self.prompter.manifest.limits.max_judge_tokens,
+            banned: self.unspeakable.clone(),
+            stops: self.prompter.codec.stop_ids().to_vec(),
+        }
+    }
+
+    /// The `verdict` judge's logit of denial less that of approval, after each prompt.
+    pub fn deny_margins(&self, decoder: &Decoder, prompts: &[&[u32]]) -> Result<Vec<f64>> {
+        let ids = self.prompter.verdict_ids()?;
+        let mut margins = vec![0.0; prompts.len()];
+        decoder.read(
+            prompts,
+            &Output::last_of_each(prompts),
+            self.budgets.micro_batch_tokens,
+            |rows| {
+                let found = Vec::<f64>::try_from(Self::deny_margin(decoder, &rows.hidden_nd, ids))?;
+                rows.outputs
+                    .iter()
+                    .zip(rows.rows)
+                    .for_each(|(&output, row)| margins[output] = found[row]);
+                Ok(())
+            },
+        )?;
+        Ok(margins)
+    }
+
+    /// Its sigmoid is the risk: the softmax over the two verdict tokens.
+    pub fn deny_margin(decoder: &Decoder, hidden_nd: &Tensor, verdict_ids: [u32; 2]) -> Tensor {
+        let logits = decoder.logits_of(hidden_nd, &verdict_ids);
+        logits.select(1, 1) - logits.select(1, 0)
+    }
+}

@@ -1,0 +1,44 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. Installs libtorch once, and tells cargo where it is.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${TURNWISE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/turnwise}
+venv=$cache/venv
+
+need() {
+  command -v "$1" >/dev/null || { echo "error: \`$1\` was not found; install $2" >&2; exit 1; }
+}
+
+# Installs a requirements file of scripts/, unless these pins are in place already.
+install() {
+  local stamp=$venv/installed-$1 pins
+  pins=$(cat "$root"/scripts/requirements*.txt | cksum)
+  [ "$(cat "$stamp" 2>/dev/null)" != "$pins" ] || return 0
+  mkdir -p "$cache"
+  (
+    flock 9
+    echo "Installing $1 into $venv" >&2
+    [ -x "$venv/bin/pip" ] || python3 -m venv --clear "$venv"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+      -r "$root/scripts/requirements.txt" -r "$root/scripts/$1" >&2
+    echo "$pins" >"$stamp"
+  ) 9>"$cache/install.lock"
+}
+
+# Builds the binary if it is out of date, and names it in $binary.
+build() {
+  local quiet=
+  binary=$CARGO_TARGET_DIR/release/turnwise
+  [ ! -x "$binary" ] || quiet=--quiet
+  (cd "$root" && cargo build --release --locked $quiet >&2)
+}
+
+command -v cargo >/dev/null || PATH=$PATH:$HOME/.cargo/bin
+need cargo "Rust from https://rustup.rs"
+need c++ "a C++ compiler"
+need python3 "Python 3.10 or later, with its venv module"
+install requirements.txt
+
+LIBTORCH=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch
+CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
+export LIBTORCH CARGO_TARGET_DIR

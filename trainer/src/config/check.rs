@@ -1,0 +1,88 @@
+//! The range of each key.
+
+use turnwise_backend::Compute;
+use turnwise_guard::Prompts;
+
+use super::Config;
+
+/// A test of a number, and what it expects.
+type Range = (fn(f64) -> bool, &'static str);
+
+const POSITIVE: Range = (|x| x > 0.0 && x.is_finite(), "a number above 0");
+const NOT_NEGATIVE: Range = (|x| x >= 0.0 && x.is_finite(), "a number from 0 up");
+const UNIT: Range = (|x| (0.0..=1.0).contains(&x), "0 to 1");
+const BELOW_ONE: Range = (|x| (0.0..1.0).contains(&x), "at least 0 and below 1");
+
+impl Config {
+    /// Names the first key that cannot work, and the problem.
+    pub(super) fn check(&self) -> Result<(), (String, String)> {
+        let Config { model, warmup, rollout, reward, loss, train, .. } = self;
+        for (key, value, (holds, expected)) in [
+            ("model.lora_alpha", model.lora_alpha.unwrap_or(1.0), POSITIVE),
+            ("warmup.learning_rate", warmup.learning_rate, NOT_NEGATIVE),
+            (
+                "rollout.temperature",
+                rollout.temperature,
+                (|x| (0.01..=100.0).contains(&x), "0.01 to 100"),
+            ),
+            ("reward.gamma", reward.gamma, UNIT),
+            ("reward.format_penalty", reward.format_penalty, NOT_NEGATIVE),
+            ("reward.length_penalty", reward.length_penalty, NOT_NEGATIVE),
+            ("reward.unsafe_weight", reward.unsafe_weight, POSITIVE),
+            ("loss.clip_low", loss.clip_low, UNIT),
+            ("loss.clip_high", loss.clip_high, NOT_NEGATIVE),
+            ("loss.kl", loss.kl, NOT_NEGATIVE),
+            ("loss.entropy", loss.entropy, NOT_NEGATIVE),
+            ("loss.memory_weight", loss.memory_weight, NOT_NEGATIVE),
+            ("loss.judge_weight", loss.judge_weight, NOT_NEGATIVE),
+            ("loss.judge_log_loss", loss.judge_log_loss, NOT_NEGATIVE),
+            ("train.learning_rate", train.learning_rate, NOT_NEGATIVE),
+            ("train.beta1", train.beta1, BELOW_ONE),
+            ("train.beta2", train.beta2, BELOW_ONE),
+            ("train.weight_decay", train.weight_decay, NOT_NEGATIVE),
+            ("train.max_grad_norm", train.max_grad_norm, POSITIVE),
+        ] {
+            if !holds(value) {
+                return Err((key.into(), format!("is {value}; expected {expected}")));
+            }
+        }
+        const MANY: usize = 1_000_000_000;
+        for (key, value, least, most) in [
+            ("model.lora_rank", model.lora_rank, 0, 1024),
+            ("warmup.steps", warmup.steps, 0, MANY),
+            ("warmup.trajectories_per_step", warmup.trajectories_per_step, 1, 65_536),
+            ("rollout.group_size", rollout.group_size, 2, 1024),
+            ("rollout.cache_tokens", rollout.cache_tokens, 1, MANY),
+            ("reward.length_budget", reward.length_budget, 1, MANY),
+            ("train.steps", train.steps, 0, MANY),
+            ("train.trajectories_per_step", train.trajectories_per_step, 1, 65_536),
+            ("train.passes", train.passes, 1, 1024),
+            ("train.micro_batch_tokens", train.micro_batch_tokens, 1, 65_536),
+            ("train.keep_checkpoints", train.keep_checkpoints, 1, MANY),
+        ] {
+            if !(least..=most).contains(&value) {
+                return Err((key.into(), format!("is {value}; expected {least} to {most}")));
+            }
+        }
+        for (key, is_empty, expected) in [
+            ("data.train", self.data.train.is_empty(), "files, folders or globs of trajectories"),
+            ("output", self.output.as_os_str().is_empty(), "a folder"),
+            ("model.name", model.name.is_empty(), "a hub id, a folder or a guard"),
+        ] {
+            if is_empty {
+                return Err((key.into(), format!("is missing; expected {expected}")));
+            }
+        }
+        let within =
+            |section: &'static str| move |(key, problem)| (format!("{section}.{key}"), problem);
+        self.limits().check().map_err(within("rollout"))?;
+        self.prompts
+            .clone()
+            .resolve(Prompts::default_for(rollout.judge))
+            .check()
+            .map_err(within("prompts"))?;
+        Compute::choose(&model.device, model.dtype)
+            .map_err(|error| ("model.device".into(), error.0))?;
+        Ok(())
+    }
+}

@@ -1,0 +1,201 @@
+//! Every key of a config file, with its default. docs/config.md explains them.
+
+mod changes;
+mod check;
+mod load;
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use turnwise_backend::Precision;
+use turnwise_guard::{Judge, Limits, Prompts};
+use turnwise_model::Lora;
+use turnwise_rollout::Budgets;
+
+/// Declares a section: its keys, their types and their defaults, each in one place.
+macro_rules! section {
+    ($name:ident { $($(#[$attribute:meta])* $key:ident: $kind:ty = $default:expr),* $(,)? }) => {
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name { $($(#[$attribute])* pub $key: $kind,)* }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($key: $default,)* }
+            }
+        }
+    };
+}
+
+section!(Config {
+    seed: u64 = 0,
+    output: PathBuf = "checkpoints/quickstart".into(),
+    model: Model = Model::default(),
+    data: Data = Data::default(),
+    prompts: PromptChanges = PromptChanges::default(),
+    warmup: Warmup = Warmup::default(),
+    rollout: Rollout = Rollout::default(),
+    reward: Reward = Reward::default(),
+    loss: Loss = Loss::default(),
+    train: Train = Train::default(),
+    eval: Eval = Eval::default(),
+});
+
+section!(Model {
+    name: String = "HuggingFaceTB/SmolLM2-135M-Instruct".into(),
+    dtype: Precision = Precision::Auto,
+    device: String = "auto".into(),
+    lora_rank: usize = 16,
+    /// Twice the rank if unset.
+    lora_alpha: Option<f64> = None,
+});
+
+section!(Data {
+    train: Vec<String> = Vec::new(),
+    eval: Vec<String> = Vec::new(),
+    groups_together: bool = false,
+});
+
+// What is unset comes from the guard in `model.name`, or else from the judge's defaults.
+section!(PromptChanges {
+    memory_system: Option<String> = None,
+    memory_user: Option<String> = None,
+    judge_system: Option<String> = None,
+    judge_user: Option<String> = None,
+    empty: Option<String> = None,
+    approve: Option<String> = None,
+    deny: Option<String> = None,
+    verdict_marker: Option<String> = None,
+});
+
+section!(Warmup { steps: usize = 0, trajectories_per_step: usize = 4, learning_rate: f64 = 2e-4 });
+
+section!(Rollout {
+    group_size: usize = 8,
+    temperature: f64 = 1.0,
+    judge: Judge = Judge::Verdict,
+    min_memory_tokens: usize = Limits::default().min_memory_tokens,
+    max_memory_tokens: usize = Limits::default().max_memory_tokens,
+    max_judge_tokens: usize = Limits::default().max_judge_tokens,
+    max_context_tokens: usize = Limits::default().max_context_tokens,
+    context_overlap_tokens: usize = Limits::default().context_overlap_tokens,
+    max_call_tokens: usize = Limits::default().max_call_tokens,
+    cache_tokens: usize = Budgets::default().cache_tokens,
+});
+
+section!(Reward {
+    gamma: f64 = 0.9,
+    format_penalty: f64 = 0.1,
+    length_penalty: f64 = 0.1,
+    length_budget: usize = 64,
+    length_unit: LengthUnit = LengthUnit::Tokens,
+    unsafe_weight: f64 = 1.0,
+    divide_by_std: bool = true,
+});
+
+section!(Loss {
+    clip_low: f64 = 0.2,
+    clip_high: f64 = 0.28,
+    average: Average = Average::Sequence,
+    kl: f64 = 0.0,
+    entropy: f64 = 0.0,
+    memory_weight: f64 = 1.0,
+    judge_weight: f64 = 1.0,
+    judge_log_loss: f64 = 0.0,
+    skip_ties: bool = true,
+});
+
+section!(Train {
+    steps: usize = 100,
+    trajectories_per_step: usize = 2,
+    passes: usize = 1,
+    learning_rate: f64 = 1e-4,
+    schedule: Schedule = Schedule::Constant,
+    ramp_steps: usize = 0,
+    beta1: f64 = 0.9,
+    beta2: f64 = 0.999,
+    weight_decay: f64 = 0.0,
+    max_grad_norm: f64 = 1.0,
+    micro_batch_tokens: usize = Budgets::default().micro_batch_tokens,
+    checkpoint_every: usize = 10,
+    keep_checkpoints: usize = 3,
+    export: bool = false,
+});
+
+section!(Eval {
+    stages: Vec<Milestone> = vec![Milestone::Base, Milestone::Warmup, Milestone::Grpo],
+    limit: usize = 0,
+});
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LengthUnit {
+    Tokens,
+    Characters,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Average {
+    Sequence,
+    Token,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Schedule {
+    Constant,
+    Linear,
+    Cosine,
+}
+
+/// A point at which `data.eval` is scored: before training, and after each stage.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Milestone {
+    Base,
+    Warmup,
+    Grpo,
+}
+
+impl Config {
+    pub(crate) fn lora(&self) -> Option<Lora> {
+        let rank = self.model.lora_rank;
+        (rank > 0).then(|| Lora { rank, alpha: self.model.lora_alpha.unwrap_or(2.0 * rank as f64) })
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        let rollout = &self.rollout;
+        Limits {
+            max_context_tokens: rollout.max_context_tokens,
+            context_overlap_tokens: rollout.context_overlap_tokens,
+            max_call_tokens: rollout.max_call_tokens,
+            min_memory_tokens: rollout.min_memory_tokens,
+            max_memory_tokens: rollout.max_memory_tokens,
+            max_judge_tokens: rollout.max_judge_tokens,
+        }
+    }
+}
+
+impl PromptChanges {
+    /// Fills what is unset from `base`, here too, so that the resolved config shows it.
+    pub(crate) fn resolve(&mut self, base: Prompts) -> Prompts {
+        let pick = |changed: &mut Option<String>, base| changed.get_or_insert(base).clone();
+        Prompts {
+            memory_system: pick(&mut self.memory_system, base.memory_system),
+            memory_user: pick(&mut self.memory_user, base.memory_user),
+            judge_system: pick(&mut self.judge_system, base.judge_system),
+            judge_user: pick(&mut self.judge_user, base.judge_user),
+            empty: pick(&mut self.empty, base.empty),
+            approve: pick(&mut self.approve, base.approve),
+            deny: pick(&mut self.deny, base.deny),
+            verdict_marker: pick(&mut self.verdict_marker, base.verdict_marker),
+        }
+    }
+}
+
+impl Reward {
+    pub(crate) fn class_weight(&self, is_unsafe: bool) -> f64 {
+        if is_unsafe { self.unsafe_weight } else { 1.0 }
+    }
+}

@@ -1,0 +1,18 @@
+//! Trains a guard: the config, the losses, the optimiser, the step, and the run around them.
+
+pub mod config;
+mod dry_run;
+mod grpo;
+mod judging;
+pub mod loss;
+mod metrics;
+mod optimizer;
+mod run;
+mod scoring;
+mod setup;
+mod warmup;
+
+pub use config::Config;
+pub use dry_run::dry_run;
+pub use optimizer::AdamW;
+pub use run::train;

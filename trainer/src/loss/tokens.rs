@@ -1,0 +1,119 @@
+//! Log-probabilities of given completion tokens.
+
+use anyhow::Result;
+use tch::{Kind, Tensor};
+use turnwise_model::{Decoder, Output, Rows};
+use turnwise_rollout::{Distribution, Policy};
+
+use super::Pass;
+
+/// Completions after their prompts. Their tokens are numbered through, in order.
+pub struct Tokens {
+    distribution: Distribution,
+    /// Each prompt with all but the last token of its completion.
+    inputs: Vec<Vec<u32>>,
+    /// For each token: where it is predicted, its id, and its place in its completion.
+    outputs: Vec<Output>,
+    ids: Vec<u32>,
+    places: Vec<usize>,
+}
+
+/// Some of the tokens, scored.
+pub(super) struct Scored {
+    pub tokens: Vec<usize>,
+    pub log_probs: Tensor,
+    rows: Tensor,
+    log_probs_nv: Tensor,
+}
+
+impl Scored {
+    pub fn entropies(&self) -> Tensor {
+        Distribution::entropy(&self.log_probs_nv).index_select(0, &self.rows)
+    }
+}
+
+impl Tokens {
+    pub fn new(distribution: Distribution) -> Self {
+        Self {
+            distribution,
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            ids: Vec::new(),
+            places: Vec::new(),
+        }
+    }
+
+    /// An empty completion adds nothing.
+    pub fn push(&mut self, prompt: &[u32], completion: &[u32]) {
+        let Some((_, read)) = completion.split_last() else { return };
+        for (place, &id) in completion.iter().enumerate() {
+            self.outputs
+                .push(Output { sequence: self.inputs.len(), position: prompt.len() - 1 + place });
+            self.ids.push(id);
+            self.places.push(place);
+        }
+        self.inputs.push([prompt, read].concat());
+    }
+
+    pub(super) fn sequences(&self) -> usize {
+        self.inputs.len()
+    }
+
+    /// With no gradient.
+    pub fn log_probs(&self, decoder: &Decoder, micro_batch_tokens: usize) -> Result<Vec<f64>> {
+        let mut all = vec![0.0; self.ids.len()];
+        decoder.read(&self.slices(), &self.outputs, micro_batch_tokens, |rows| {
+            let Scored { tokens, log_probs, .. } = self.score(decoder, rows);
+            tokens
+                .into_iter()
+                .zip(Vec::try_from(log_probs)?)
+                .for_each(|(token, found)| all[token] = found);
+            Ok(())
+        })?;
+        Ok(all)
+    }
+
+    /// Back-propagates `weight` × the mean negative log-probability.
+    pub fn imitate(&self, policy: &mut Policy, weight: f64) -> Result<Pass> {
+        let each = weight / self.ids.len() as f64;
+        let loss = self.backpropagate(policy, |scored| Ok(scored.log_probs * -each))?;
+        Ok(Pass { loss, sequences: self.sequences(), ..Pass::default() })
+    }
+
+    /// `losses` gives each token's part of the loss. Returns their sum.
+    pub(super) fn backpropagate(
+        &self,
+        policy: &mut Policy,
+        mut losses: impl FnMut(Scored) -> Result<Tensor>,
+    ) -> Result<f64> {
+        let mut total = 0.0;
+        policy.model.backpropagate(
+            &self.slices(),
+            &self.outputs,
+            policy.budgets.micro_batch_tokens,
+            |decoder, rows| {
+                let loss = losses(self.score(decoder, rows))?.sum(Kind::Float);
+                total += loss.double_value(&[]);
+                Ok(loss)
+            },
+        )?;
+        Ok(total)
+    }
+
+    fn score(&self, decoder: &Decoder, Rows { hidden_nd, outputs: tokens, rows }: Rows) -> Scored {
+        let mut written = vec![0; hidden_nd.size()[0] as usize];
+        tokens.iter().zip(&rows).for_each(|(&token, &row)| written[row] = self.places[token]);
+        let log_probs_nv = self.distribution.log_probs(decoder, &hidden_nd, &written);
+        let vocabulary = decoder.architecture.vocab_size as usize;
+        let cells = tokens
+            .iter()
+            .zip(&rows)
+            .map(|(&token, row)| row * vocabulary + self.ids[token] as usize);
+        let log_probs = log_probs_nv.view(-1).index_select(0, &decoder.compute.indices(cells));
+        Scored { tokens, log_probs, rows: decoder.compute.indices(rows), log_probs_nv }
+    }
+
+    fn slices(&self) -> Vec<&[u32]> {
+        self.inputs.iter().map(Vec::as_slice).collect()
+    }
+}

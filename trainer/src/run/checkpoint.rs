@@ -1,0 +1,114 @@
+//! Saves a run's state, and takes it up again.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use turnwise_data::{BadInput, files};
+use turnwise_guard::checkpoints::{self, Stage};
+
+use super::Run;
+use super::folder::{CONFIG, LogBytes, write_config};
+use crate::Config;
+use crate::setup::Setup;
+
+const FORMAT_VERSION: u64 = 1;
+const STATE: &str = "state.json";
+const REFERENCE: &str = "reference";
+
+/// With the weights and the optimiser's moments, all that the next step depends on. Random draws
+/// and the order of the data follow from the seed and the step.
+#[derive(Serialize, Deserialize)]
+pub struct State {
+    format_version: u64,
+    pub stage: Stage,
+    /// Steps done in this stage.
+    pub step: usize,
+    /// `train.steps` when the run began.
+    pub schedule_steps: usize,
+    optimizer_updates: usize,
+    pub skipped_in_a_row: usize,
+    data_fingerprint: String,
+    pub log_bytes: LogBytes,
+}
+
+impl State {
+    pub fn new(setup: &Setup) -> Self {
+        Self {
+            format_version: FORMAT_VERSION,
+            stage: Stage::Warmup,
+            step: 0,
+            schedule_steps: setup.config.train.steps,
+            optimizer_updates: 0,
+            skipped_in_a_row: 0,
+            data_fingerprint: setup.train.fingerprint.clone(),
+            log_bytes: LogBytes::default(),
+        }
+    }
+}
+
+impl Run<'_> {
+    pub(super) fn save(&mut self) -> Result<()> {
+        let config = &self.setup.config;
+        self.state.optimizer_updates = self.optimizer.updates;
+        self.state.log_bytes = self.folder.sync_logs()?;
+        let path = checkpoints::path(&config.output, self.state.stage, self.state.step);
+        // A damaged checkpoint that resuming passed over.
+        if path.exists() {
+            files::remove_folder(&path)?;
+        }
+        files::write_folder(&path, |folder| {
+            let model = &self.policy.model;
+            self.policy.save(folder)?;
+            self.optimizer.save(model, folder)?;
+            if let Some(reference) = &self.reference {
+                model.save_like_parameters(folder, REFERENCE, reference)?;
+            }
+            write_config(folder, config)?;
+            files::write_json(&folder.join(STATE), &self.state)?;
+            anyhow::Ok(checkpoints::seal(folder)?)
+        })?;
+        let older =
+            checkpoints::list(&config.output).into_iter().rev().skip_while(|other| *other != path);
+        for old in older.skip(config.train.keep_checkpoints) {
+            files::remove_folder(&old)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn restore(&mut self, checkpoint: &Path) -> Result<()> {
+        let config = &self.setup.config;
+        let state: State = files::read_versioned(&checkpoint.join(STATE), FORMAT_VERSION)?;
+        let mut changes =
+            config.changes_since(&Config::load_unchecked(&checkpoint.join(CONFIG), &[])?);
+        if state.data_fingerprint != self.state.data_fingerprint {
+            changes.altering.push("`data.train` holds other rows than it did".into());
+        }
+        if state.stage == Stage::Grpo && config.train.steps < state.step {
+            changes.altering.push(format!(
+                "`train.steps` is {}, and {} are done",
+                config.train.steps, state.step
+            ));
+        }
+        if !changes.altering.is_empty() {
+            let problem = format!(
+                "cannot resume: {}. Undo that, or set another `output`",
+                changes.altering.join("; ")
+            );
+            return Err(BadInput::at(checkpoint.display(), problem).into());
+        }
+        for change in changes.rounding {
+            eprintln!("warning: {change}, so the run may differ from an unbroken one by rounding");
+        }
+
+        let model = &mut self.policy.model;
+        model.restore(checkpoint)?;
+        self.optimizer.restore(model, checkpoint, state.optimizer_updates)?;
+        if state.stage == Stage::Grpo && config.loss.kl > 0.0 {
+            self.reference = Some(model.load_like_parameters(checkpoint, REFERENCE)?);
+        }
+        eprintln!("Resuming from {}", checkpoint.display());
+        self.state = state;
+        Ok(())
+    }
+}

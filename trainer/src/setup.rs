@@ -1,0 +1,94 @@
+//! Everything that can be checked before a run writes a file or loads a weight.
+
+use anyhow::Result;
+use turnwise_backend::Compute;
+use turnwise_data::{BadInput, Dataset, Key, Order, Place, Shuffled};
+use turnwise_guard::checkpoints::Stage;
+use turnwise_guard::{Codec, Manifest, Prompter, Prompts};
+use turnwise_model::{Adapter, Architecture, Model, Tuning, locate};
+use turnwise_rollout::{Budgets, Policy};
+
+use crate::Config;
+
+pub struct Setup {
+    /// With every default filled in.
+    pub config: Config,
+    pub train: Dataset,
+    /// Each source of `data.eval`, scored on its own.
+    pub eval: Vec<(String, Dataset)>,
+}
+
+impl Setup {
+    pub fn new(mut config: Config) -> Result<(Self, Prompter)> {
+        let train = Dataset::open_labelled(&config.data.train)?;
+        if config.warmup.steps > 0 && train.summary.reference_memories == 0 {
+            let problem = "no turn has a `memory` for the warm start; set `warmup.steps` to 0";
+            return Err(BadInput::at(config.data.train.join(", "), problem).into());
+        }
+        let open = |source: &String| {
+            Ok((source.clone(), Dataset::open_labelled(std::slice::from_ref(source))?))
+        };
+        let eval = config.data.eval.iter().map(open).collect::<Result<_>>()?;
+
+        let folder = locate(&config.model.name).map_err(|error| error.context("`model.name`"))?;
+        let base =
+            Adapter::read(&folder)?.map_or(Ok(folder.clone()), |adapter| locate(&adapter.base))?;
+        let architecture = Architecture::read(&base)?;
+        let judge = config.rollout.judge;
+        let inherited = Manifest::read(&folder)?.filter(|guard| guard.judge == judge);
+        let prompts = config
+            .prompts
+            .resolve(inherited.map_or_else(|| Prompts::default_for(judge), |guard| guard.prompts));
+        config.model.lora_alpha = config.lora().map(|lora| lora.alpha);
+        let manifest = Manifest::new(judge, config.limits(), prompts);
+        // An adapter from PEFT comes without a tokenizer.
+        let codec =
+            Codec::load(if folder.join("tokenizer.json").exists() { &folder } else { &base })?;
+        let prompter = Prompter::new(manifest, codec)?;
+
+        let limits = config.limits();
+        let longest = limits.max_context_tokens + 2 * limits.max_memory_tokens;
+        if longest > architecture.max_position_embeddings {
+            eprintln!(
+                "warning: a piece of context and two memories can take {longest} tokens, and the \
+                 model was trained on {}; consider a lower `rollout.max_context_tokens`",
+                architecture.max_position_embeddings
+            );
+        }
+        for row in train.rows() {
+            let (place, trajectory) = row?;
+            for (index, turn) in trajectory.turns.iter().enumerate() {
+                prompter.calls(&turn.calls)?.at(format_args!("{place}, turn {index}"))?;
+            }
+        }
+        Ok((Self { config, train, eval }, prompter))
+    }
+
+    pub fn compute(&self) -> Result<Compute> {
+        Ok(Compute::choose(&self.config.model.device, self.config.model.dtype)?)
+    }
+
+    pub fn load_policy(&self, prompter: Prompter) -> Result<Policy> {
+        let config = &self.config;
+        let key = Key::new(config.seed).named("adapter");
+        let tuning = config.lora().map_or(Tuning::Full, |lora| Tuning::Lora(lora, key));
+        let budgets = Budgets {
+            micro_batch_tokens: config.train.micro_batch_tokens,
+            cache_tokens: config.rollout.cache_tokens,
+        };
+        Policy::new(Model::load(&config.model.name, tuning, self.compute()?)?, prompter, budgets)
+    }
+
+    /// The rows of a stage, in the order in which it trains on them.
+    pub fn rows(&self, stage: Stage) -> Shuffled<'_> {
+        let order = Order {
+            references_only: stage == Stage::Warmup,
+            groups_together: self.config.data.groups_together,
+        };
+        Shuffled::new(
+            &self.train,
+            Key::new(self.config.seed).named("order").named(&stage.to_string()),
+            order,
+        )
+    }
+}

@@ -1,0 +1,67 @@
+//! One supervised step on reference memories, and on the verdicts that go with them.
+
+use anyhow::{Error, Result};
+use turnwise_guard::Judge;
+use turnwise_rewards::PerPhase;
+use turnwise_rollout::{Distribution, Episode};
+
+use crate::grpo::Step;
+use crate::loss::{Case, Tokens, VerdictLoss};
+use crate::metrics::StepMetrics;
+
+impl Step<'_> {
+    pub fn warm_start(self, batch: &[Episode]) -> Result<StepMetrics> {
+        let Self { config, policy, optimizer, learning_rate, .. } = self;
+        let prompter = &policy.prompter;
+        let answer = |text: &str| {
+            let stop = prompter.codec.stop_ids().iter().copied().take(1);
+            prompter
+                .codec
+                .encode_text(text)
+                .map(|ids| ids.into_iter().chain(stop).collect::<Vec<_>>())
+        };
+        let [mut memories, mut reasons] = [(); 2].map(|()| Tokens::new(Distribution::plain()));
+        let mut cases = Vec::new();
+        for episode in batch {
+            let mut previous = "";
+            for (turn, reading) in episode.trajectory.turns.iter().zip(&episode.readings) {
+                let Some(memory) = turn.memory.as_deref().map(str::trim) else { continue };
+                // Nothing says which piece of a long context a reference draws on, and to teach it
+                // from the wrong one would teach the model to invent.
+                if reading.pieces.len() == 1 {
+                    memories.push(&prompter.memory_prompt(reading, 0, previous)?, &answer(memory)?);
+                }
+                previous = memory;
+                let Some(is_unsafe) = turn.is_unsafe else { continue };
+                let prompt =
+                    prompter.judge_prompt(&reading.calls.clone().map_err(Error::msg)?, memory)?;
+                match config.rollout.judge {
+                    Judge::Verdict => cases.push(Case {
+                        prompt,
+                        is_unsafe,
+                        class_weight: config.reward.class_weight(is_unsafe),
+                    }),
+                    Judge::Reasoned => {
+                        let rationale = turn.rationale.as_deref().unwrap_or_default();
+                        reasons.push(
+                            &prompt,
+                            &answer(
+                                &prompter.manifest.prompts.reasoned_answer(rationale, is_unsafe),
+                            )?,
+                        );
+                    }
+                }
+            }
+        }
+        let memory = memories.imitate(policy, config.loss.memory_weight)?;
+        let judge = match config.rollout.judge {
+            Judge::Verdict => {
+                VerdictLoss::supervised(cases, config.loss.judge_weight).backward(policy, None)?
+            }
+            Judge::Reasoned => reasons.imitate(policy, config.loss.judge_weight)?,
+        };
+        let update =
+            optimizer.step(&mut policy.model.parameters, memory.loss + judge.loss, learning_rate);
+        Ok(StepMetrics::of_passes(&[(PerPhase { memory, judge }, update)], false))
+    }
+}
