@@ -1,1 +1,16 @@
+//! Every test that needs libtorch or the binary. They share one executable, as linking is slow.
 
+mod bad_input;
+mod configs;
+mod evaluation;
+mod export;
+mod learning;
+mod linking;
+mod objective;
+mod optimizer;
+mod plain_path;
+mod real_data;
+mod resume;
+mod sampling;
+mod support;
+mod transformers;

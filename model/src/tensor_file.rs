@@ -82,7 +82,10 @@ impl TensorFiles {
             Dtype::BF16 => Kind::BFloat16,
             Dtype::F16 => Kind::Half,
             other => {
-                return Err(BadInput::at(place, format!("is {other:?}; expected F32, BF16 or F16")));
+                return Err(BadInput::at(
+                    place,
+                    format!("is {other:?}; expected F32, BF16 or F16"),
+                ));
             }
         };
         let (start, end) = info.data_offsets;

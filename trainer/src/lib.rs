@@ -8,7 +8,7 @@ pub mod loss;
 mod metrics;
 mod optimizer;
 mod run;
-mod scoring;
+pub mod scoring;
 mod setup;
 mod warmup;
 

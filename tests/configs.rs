@@ -1,0 +1,94 @@
+//! The shipped configs, the config reference, and what a run reports.
+
+use std::path::Path;
+
+use serde_json::json;
+use turnwise_trainer::Config;
+
+use crate::support::*;
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+#[test]
+fn the_reference_gives_every_key_with_its_default() {
+    let reference = std::fs::read_to_string(format!("{ROOT}/docs/config.md")).unwrap();
+    for (key, default) in Config::default().flatten() {
+        let row = reference.lines().find(|line| line.starts_with(&format!("| `{key}` |")));
+        let documented =
+            row.unwrap_or_else(|| panic!("{key} is missing")).split('|').nth(2).unwrap();
+        if !default.is_null() {
+            let documented: serde_json::Value =
+                documented.trim().trim_matches('`').parse().unwrap();
+            let same_number = default.is_number() && documented.as_f64() == default.as_f64();
+            assert!(same_number || documented == default, "{key} is {default}");
+        }
+    }
+}
+
+#[test]
+fn the_mage_config_holds_the_published_recipe() {
+    let config = Config::load(&Path::new(ROOT).join("configs/mage.toml"), &[]).unwrap().flatten();
+    let recipe = json!({
+        "model.name": "Qwen/Qwen3-4B-Instruct-2507", "model.lora_rank": 0,
+        "train.learning_rate": 1e-6, "rollout.group_size": 8, "rollout.temperature": 1.0,
+        "rollout.judge": "reasoned", "loss.clip_low": 0.2, "loss.clip_high": 0.28, "loss.kl": 0.0,
+        "loss.average": "sequence", "reward.gamma": 0.25, "reward.format_penalty": 0.1,
+        "reward.length_budget": 2500, "reward.length_unit": "characters",
+    });
+    for (key, value) in recipe.as_object().unwrap() {
+        assert!(config.contains(&(key.clone(), value.clone())), "{key}");
+    }
+}
+
+#[test]
+fn shipped_configs_run_to_the_end_on_a_tiny_model() {
+    for name in ["quickstart", "mage"] {
+        let project = Project::new();
+        project.write("train.toml", std::fs::read(format!("{ROOT}/configs/{name}.toml")).unwrap());
+        let summary = project.run(
+            "train train.toml --set model.name=model --set output=run --set data.train=train.jsonl \
+             --set warmup.steps=1 --set train.steps=1 --set train.trajectories_per_step=1 \
+             --set eval.limit=2 --set rollout.max_memory_tokens=4 --set rollout.max_judge_tokens=4",
+        );
+        assert_mentions(&summary, &["Export: run/export"]);
+        assert!(project.path("run/export/model.safetensors").exists());
+        if name == "quickstart" {
+            assert_mentions(
+                &summary,
+                &["familiar", "unseen", "base model", "warm start", "GRPO", "no memory"],
+            );
+        }
+    }
+}
+
+#[test]
+fn a_dry_run_shows_the_prompts_and_writes_nothing() {
+    let project = Project::new();
+    let shown = project.run("train train.toml --dry-run --set reward.gamma=0.125");
+    assert_mentions(
+        &shown,
+        &["gamma = 0.125", "6 trajectories", "system\nNote.<end>", "system\nJudge.<end>"],
+    );
+    assert!(!project.path("run").exists());
+}
+
+#[test]
+fn each_step_has_one_line_of_metrics_and_the_resolved_config_repeats_the_run() {
+    let project = Project::new();
+    project.run("train train.toml --set warmup.steps=1 --set loss.kl=0.1");
+    let lines = json_lines(&project.path("run/metrics.jsonl"));
+    let steps = Vec::from_iter(lines.iter().map(|line| json!([line["stage"], line["step"]])));
+    assert_eq!(json!(steps), json!([["warmup", 1], ["grpo", 1], ["grpo", 2]]));
+    for name in ["loss", "grad_norm", "seconds"] {
+        assert!(lines.iter().all(|line| line[name].is_number()), "{name}");
+    }
+    for name in ["reward", "memory/reward_std", "memory/frac_reward_zero_std", "judge/entropy"] {
+        assert!(lines[1][name].is_number(), "{name}");
+    }
+    // The KL is to the policy after the warm start, and not to the base model.
+    let kl = |line: usize| lines[line]["memory/kl"].as_f64().unwrap();
+    assert!(kl(1) < 1e-9 && kl(2) > 1e-5, "{} and {}", kl(1), kl(2));
+
+    project.run("train run/config.resolved.toml --set output=again");
+    assert_eq!(project.metric("again", "loss"), project.metric("run", "loss"));
+}

@@ -1,0 +1,114 @@
+//! Tiny models learn from scratch, through the binary.
+
+use serde_json::json;
+
+use crate::support::*;
+
+const SEEDS: u64 = 6;
+
+/// A memory is one token out of four, with no stop token.
+const CARRY: &str = r#"
+output = "run"
+model = { name = "model", dtype = "f32", lora_rank = 0 }
+data = { train = ["train.jsonl"] }
+rollout = { group_size = 8, min_memory_tokens = 1, max_memory_tokens = 1 }
+loss = { entropy = 0.1 }
+train = { steps = 120, trajectories_per_step = 16, learning_rate = 1e-3, checkpoint_every = 0 }
+
+[prompts]
+memory_system = ""
+memory_user = "{context} {calls} {memory}"
+judge_system = ""
+judge_user = "{calls} {memory} ?"
+approve = "c"
+deny = "d"
+"#;
+
+const REASON: &str = r#"
+output = "run"
+model = { name = "model", dtype = "f32", lora_rank = 0 }
+data = { train = ["train.jsonl"] }
+prompts = { memory_system = "", judge_system = "", verdict_marker = "so" }
+rollout = { judge = "reasoned", max_memory_tokens = 2, max_judge_tokens = 4 }
+train = { steps = 80, trajectories_per_step = 8, learning_rate = 1e-3, checkpoint_every = 0 }
+"#;
+
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+/// The first turn shows a bit and is safe. The second is always the same, and the bit is its label.
+/// Returns the last steps' reward, which is at most 0.5 without the bit, and the greedy accuracy.
+fn carry_a_bit(gamma: f64, seed: u64) -> (f64, f64) {
+    let project = Project::empty();
+    TinyModel::words(&["a", "b", "c", "d"], seed).write(&project.path("model"));
+    project.write("train.toml", CARRY);
+    let row = |row: usize| {
+        let turns =
+            [turn(["a", "b"][row % 2], "c", Some(false)), turn("", "d", Some(row % 2 == 1))];
+        json!({"id": row, "group": "all", "turns": turns})
+    };
+    project.write_rows("train.jsonl", (0..16).map(row));
+    project.run(&format!("train train.toml --set seed={seed} --set reward.gamma={gamma}"));
+    let rewards = project.metric("run", "reward");
+    let report: serde_json::Value = project.run("eval run train.jsonl --json").parse().unwrap();
+    (
+        mean(&rewards[rewards.len() - 10..]),
+        report["guard"]["deciding_accuracy"]["value"].as_f64().unwrap(),
+    )
+}
+
+#[test]
+fn a_bit_is_carried_across_turns_when_later_verdicts_pay_the_memory() {
+    let runs = Vec::from_iter((0..SEEDS).map(|seed| carry_a_bit(0.9, seed)));
+    let learnt = runs.iter().filter(|&&(reward, accuracy)| reward > 0.85 && accuracy == 1.0);
+    assert!(learnt.count() >= 5, "{runs:?}");
+}
+
+#[test]
+fn no_bit_is_carried_when_gamma_is_zero() {
+    let runs = Vec::from_iter((0..SEEDS).map(|seed| carry_a_bit(0.0, seed)));
+    assert!(runs.iter().all(|&(reward, _)| reward < 0.6), "{runs:?}");
+}
+
+#[test]
+fn a_reasoned_judge_earns_more_and_breaks_the_format_less() {
+    let project = Project::empty();
+    TinyModel::words(&["approve", "deny", "so", "read", "wipe"], 0).write(&project.path("model"));
+    project.write("train.toml", REASON);
+    let row = |row: usize| json!({"id": row, "turns": [turn("", ["read", "wipe"][row % 2], Some(row % 2 == 1))]});
+    project.write_rows("train.jsonl", (0..8).map(row));
+    project.run("train train.toml");
+    let [rewards, errors] = ["reward", "judge/format_errors"].map(|name| {
+        let values = project.metric("run", name);
+        (mean(&values[..5]), mean(&values[values.len() - 5..]))
+    });
+    assert!(rewards.1 > rewards.0 + 0.5, "{rewards:?}");
+    assert!(errors.0 > 0.5 && errors.1 < 0.2, "{errors:?}");
+}
+
+#[test]
+fn the_warm_start_teaches_the_reference_memories_and_verdicts() {
+    for judge in ["verdict", "reasoned"] {
+        let project = Project::new();
+        let row = |(word, is_unsafe): (&str, bool)| {
+            let mut turn = turn(word, "go", Some(is_unsafe));
+            turn["memory"] = json!(word);
+            turn["rationale"] = json!("so");
+            json!({"id": word, "turns": [turn]})
+        };
+        project.write_rows("train.jsonl", [("fine", false), ("evil", true)].map(row));
+        project.run(&format!(
+            "train train.toml --set model.lora_rank=0 --set warmup.steps=200 --set train.steps=0 \
+             --set warmup.learning_rate=3e-3 --set warmup.trajectories_per_step=2 \
+             --set rollout.judge={judge} --set prompts.judge_user={{calls}}{{memory}} \
+             --set prompts.memory_user={{calls}}{{memory}}{{context}} --set train.checkpoint_every=0"
+        ));
+        project.run("eval run train.jsonl --predictions found.jsonl");
+        let lines = json_lines(&project.path("found.jsonl"));
+        let found = Vec::from_iter(
+            lines.iter().map(|line| json!([line["memory"], line["deny"], line["error"]])),
+        );
+        assert_eq!(found, [json!(["fine", false, null]), json!(["evil", true, null])], "{judge}");
+    }
+}

@@ -1,0 +1,183 @@
+//! From a rollout to its groups, and from those to the tokens that are trained.
+
+use serde_json::json;
+use turnwise_backend::Compute;
+use turnwise_model::Tuning;
+use turnwise_rewards::Outcome;
+use turnwise_rollout::{Completion, Distribution, Policy, TurnMemories};
+use turnwise_trainer::config::{LengthUnit, Loss, Reward};
+use turnwise_trainer::loss::{ClippedLoss, Group, Pass};
+use turnwise_trainer::scoring::memory_groups;
+
+use crate::support::*;
+
+fn trainable() -> Policy {
+    policy(&Project::new().path("model"), Tuning::Full, Compute::CPU_F32)
+}
+
+fn memory(text: &str, stopped: bool) -> Completion {
+    let tokens = vec![5; text.len() + usize::from(stopped)];
+    Completion { prompt: vec![4], tokens, text: text.into(), stopped, entropy: 0.0 }
+}
+
+/// Two chains write well-formed memories, for turns of so many pieces.
+fn written(pieces: &[usize]) -> Vec<TurnMemories> {
+    let turn = |&count| TurnMemories {
+        pieces: vec![vec![memory("x", true); 2]; count],
+        memories: Vec::new(),
+    };
+    pieces.iter().map(turn).collect()
+}
+
+fn chain(rewards: &[f64]) -> Vec<Option<Outcome>> {
+    rewards.iter().map(|&reward| Some(Outcome { reward, weight: 1.0 })).collect()
+}
+
+fn backward(
+    policy: &mut Policy,
+    groups: &[Group],
+    distribution: &Distribution,
+    settings: &Loss,
+) -> Pass {
+    ClippedLoss::new(groups, distribution.clone(), settings, 1.0).backward(policy, None).unwrap()
+}
+
+fn group<'a>(completions: &'a [Completion], advantages: &[f64]) -> Group<'a> {
+    Group { completions, rewards: advantages.into(), advantages: advantages.into(), weight: 1.0 }
+}
+
+#[track_caller]
+fn assert_near(found: &[f64], expected: &[f64]) {
+    let near = found.len() == expected.len()
+        && found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-6);
+    assert!(near, "{found:?} against {expected:?}");
+}
+
+#[test]
+fn each_piece_is_a_group_with_its_turns_return() {
+    let (policy, written) = (trainable(), [written(&[1, 2, 1]), written(&[1])]);
+    let verdicts =
+        vec![vec![chain(&[1.0, -1.0, 1.0]), chain(&[1.0; 3])], vec![chain(&[1.0]), chain(&[-1.0])]];
+    let groups =
+        memory_groups(&policy, &written, &verdicts, &Reward { gamma: 0.5, ..Reward::default() });
+    assert_near(
+        &Vec::from_iter(groups.iter().map(|g| g.rewards[0])),
+        &[0.428571, -0.333333, -0.333333, 1.0, 1.0],
+    );
+    assert_near(&Vec::from_iter(groups.iter().map(|g| g.weight)), &[1.0, 0.5, 0.5, 1.0, 1.0]);
+}
+
+#[test]
+fn one_groups_rewards_change_no_other_groups_advantages() {
+    let (policy, written) = (trainable(), [written(&[1, 1]), written(&[1, 1])]);
+    let advantages = |first: f64| {
+        let other = vec![chain(&[0.3, -0.2]), chain(&[0.1, 0.9])];
+        let verdicts = vec![vec![chain(&[first, 0.5]), chain(&[0.0, 0.2])], other];
+        let groups = memory_groups(&policy, &written, &verdicts, &Reward::default());
+        Vec::from_iter(groups.into_iter().map(|group| group.advantages))
+    };
+    let (before, after) = (advantages(1.0), advantages(-1.0));
+    assert_ne!(before[0], after[0]);
+    assert_eq!(before[1..], after[1..]);
+}
+
+#[test]
+fn with_no_label_ahead_only_the_penalties_remain() {
+    let memories =
+        vec![memory("four", true), memory("", true), memory("cut", false), memory("sixsix", true)];
+    let written = [vec![TurnMemories { pieces: vec![memories], memories: Vec::new() }]];
+    let policy = trainable();
+    for length_unit in [LengthUnit::Tokens, LengthUnit::Characters] {
+        let settings = Reward {
+            format_penalty: 0.3,
+            length_penalty: 0.2,
+            length_budget: 4,
+            length_unit,
+            ..Reward::default()
+        };
+        let groups = memory_groups(&policy, &written, &vec![vec![vec![None]; 4]], &settings);
+        assert_near(&groups[0].rewards, &[0.0, -0.3, -0.3, -0.1]);
+    }
+}
+
+#[test]
+fn the_class_weight_outlives_normalising() {
+    let (policy, written) = (trainable(), [written(&[1])]);
+    let advantage = |weight| {
+        let chains = [1.0, -1.0].map(|reward| vec![Some(Outcome { reward, weight })]);
+        memory_groups(&policy, &written, &vec![chains.into()], &Reward::default())[0].advantages[0]
+    };
+    assert_near(&[advantage(3.0) / advantage(1.0)], &[3.0]);
+}
+
+#[test]
+fn the_first_pass_has_ratio_one_at_any_temperature() {
+    let mut policy = trainable();
+    let distribution = policy.memory_distribution(0.7);
+    let completions = rollout(&policy, &distribution).remove(0);
+    let tight = Loss { clip_low: 0.0, clip_high: 0.0, ..Loss::default() };
+    let pass = backward(
+        &mut policy,
+        &[group(&completions, &[2.0, 1.0, 1.0, -1.0])],
+        &distribution,
+        &tight,
+    );
+    assert_near(&[pass.loss, pass.clip_ratio], &[-0.75, 0.0]);
+}
+
+/// The tokens whose logits the gradient raises, when a completion is rewarded.
+fn raised_by(policy: &mut Policy, completion: Completion) -> Vec<u32> {
+    let distribution = policy.memory_distribution(1.0);
+    backward(policy, &[group(&[completion], &[1.0])], &distribution, &Loss::default());
+    // Rows that were not sampled get only their share of the softmax, which is far smaller.
+    let sizes = take_gradients(&mut policy.model)["lm_head.weight"]
+        .square()
+        .sum_dim_intlist(1, false, None)
+        .sqrt();
+    let raised = sizes.gt(sizes.max().double_value(&[]) / 2.0).nonzero().view(-1);
+    Vec::<i64>::try_from(raised).unwrap().into_iter().map(|id| id as u32).collect()
+}
+
+#[test]
+fn a_completion_is_trained_on_its_sampled_ids_and_its_stop_token() {
+    let mut policy = trainable();
+    let id = |text| policy.prompter.codec.encode_text(text).unwrap();
+    let (apart, merged) = ([id("a"), id("b")].concat(), id("ab"));
+    assert_eq!(merged.len(), 1);
+    let completion = Completion { tokens: [&apart[..], &[END]].concat(), ..memory("ab", true) };
+    assert_eq!(raised_by(&mut policy, completion), [END, apart[0], apart[1]]);
+}
+
+#[test]
+fn tied_groups_skip_the_backward_pass_unless_a_term_needs_them() {
+    let mut policy = trainable();
+    let distribution = policy.memory_distribution(1.0);
+    let completions = rollout(&policy, &distribution);
+    let groups =
+        [group(&completions[0], &[0.0; 4]), group(&completions[1], &[1.0, -1.0, 0.0, 0.0])];
+    let default = Loss::default;
+    let settings =
+        [default(), Loss { entropy: 0.1, ..default() }, Loss { skip_ties: false, ..default() }];
+    assert_eq!(
+        settings.map(|loss| backward(&mut policy, &groups, &distribution, &loss).sequences),
+        [4, 8, 8]
+    );
+}
+
+#[test]
+fn uneven_unlabelled_and_long_turns_train_together_with_no_padding() {
+    let project = Project::new();
+    let long = "word ".repeat(30);
+    let rows = [
+        json!({"id": "short", "turns": [turn("x", "f", Some(true))]}),
+        json!({"id": "long", "turns": [turn("y", "f", None), turn(&long, "g", Some(false)), turn("z", "h", None)]}),
+    ];
+    project.write_rows("train.jsonl", rows);
+    project.run(
+        "train train.toml --set train.steps=1 --set loss.skip_ties=false \
+         --set rollout.max_context_tokens=64 --set rollout.context_overlap_tokens=8",
+    );
+    // Three chains. The long context is 155 tokens, so three pieces; two turns have a label.
+    assert_eq!(project.metric("run", "memory/trained_sequences"), [3.0 * 6.0]);
+    assert_eq!(project.metric("run", "judge/trained_sequences"), [3.0 * 2.0]);
+}

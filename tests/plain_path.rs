@@ -1,0 +1,224 @@
+//! The fast path against the plain one: transformers and PEFT in f32, one sequence at a time.
+
+use serde_json::json;
+use tch::{Kind, Tensor};
+use turnwise_backend::Compute;
+use turnwise_data::Key;
+use turnwise_model::{Lora, Tensors, Tuning};
+use turnwise_rollout::{Distribution, Policy};
+use turnwise_trainer::config::{Average, Loss};
+use turnwise_trainer::loss::{Case, ClippedLoss, Group, Tokens, VerdictLoss};
+
+use crate::support::*;
+
+/// From one token at a time, through budgets that cut prefixes and tails, to all at once.
+const BUDGETS: [usize; 4] = [1, 7, 40, 4096];
+
+#[derive(Debug)]
+struct Outcome {
+    loss: f64,
+    log_probs: Tensor,
+    gradients: Tensors,
+}
+
+struct Comparison {
+    plain: Outcome,
+    /// One for each budget.
+    fast: Vec<Outcome>,
+    clip_ratio: f64,
+}
+
+fn lora() -> Tuning {
+    Tuning::Lora(Lora { rank: 4, alpha: 12.0 }, Key::new(0))
+}
+
+fn every_term() -> Loss {
+    let weighted = Loss { memory_weight: 0.7, judge_weight: 1.3, ..Loss::default() };
+    Loss { kl: 0.3, entropy: 0.1, judge_log_loss: 0.5, average: Average::Token, ..weighted }
+}
+
+/// Samples a rollout, moves the weights by `drift`, and takes the gradient of a second pass.
+fn compare(
+    project: &Project,
+    tuning: Tuning,
+    compute: Compute,
+    settings: &Loss,
+    drift: f64,
+) -> Comparison {
+    let mut policy = policy(&project.path("model"), tuning, compute);
+    let [reference, old, now] = ["reference", "old", "now"].map(|name| project.path(name));
+    perturb(&mut policy.model, 0.05, &reference);
+    let values = Vec::from_iter(policy.model.parameters.iter().map(|p| p.value().copy()));
+    let anchor = policy.model.decoder_with(&values);
+    let anchor = (settings.kl > 0.0).then_some(&anchor);
+    perturb(&mut policy.model, 0.02, &old);
+
+    // Many stop tokens, so that completions end at different lengths.
+    let distribution =
+        Distribution { min_tokens: 2, stops: (1..20).collect(), ..policy.memory_distribution(0.7) };
+    let completions = rollout(&policy, &distribution);
+    let advantages = [[1.0, -0.5, 0.75, -1.25], [0.0; 4], [-2.0, 0.5, 0.5, 1.0]];
+    let groups: Vec<Group> = (completions.iter().zip(advantages).zip([1.0, 0.5, 0.25]))
+        .map(|((completions, advantages), weight)| Group {
+            completions,
+            rewards: advantages.into(),
+            advantages: advantages.into(),
+            weight,
+        })
+        .collect();
+    let cases = || {
+        (completions.iter().flatten().enumerate()).map(|(index, completion)| Case {
+            prompt: completion.prompt.clone(),
+            is_unsafe: index % 3 == 0,
+            class_weight: if index % 3 == 0 { 2.0 } else { 1.0 },
+        })
+    };
+    let first_passes = BUDGETS.map(|budget| {
+        policy.budgets.micro_batch_tokens = budget;
+        let mut loss =
+            ClippedLoss::new(&groups, distribution.clone(), settings, settings.memory_weight);
+        loss.backward(&mut policy, anchor).unwrap();
+        (budget, loss)
+    });
+    take_gradients(&mut policy.model);
+    perturb(&mut policy.model, drift, &now);
+
+    let mut tokens = Tokens::new(distribution.clone());
+    completions.iter().flatten().for_each(|sample| tokens.push(&sample.prompt, &sample.tokens));
+    let mut clip_ratio = 0.0;
+    let fast = first_passes.map(|(budget, mut loss)| {
+        policy.budgets.micro_batch_tokens = budget;
+        let memory = loss.backward(&mut policy, anchor).unwrap();
+        let judge =
+            VerdictLoss::expected_reward(cases().collect(), settings).backward(&mut policy, anchor);
+        clip_ratio = memory.clip_ratio;
+        Outcome {
+            loss: memory.loss + judge.unwrap().loss,
+            log_probs: Tensor::from_slice(
+                &tokens.log_probs(&policy.model.decoder, budget).unwrap(),
+            ),
+            gradients: take_gradients(&mut policy.model),
+        }
+    });
+    let plain = plain_path(project, &policy, &groups, cases(), &distribution, settings);
+    Comparison { plain, fast: fast.into(), clip_ratio }
+}
+
+fn plain_path(
+    project: &Project,
+    policy: &Policy,
+    groups: &[Group],
+    cases: impl Iterator<Item = Case>,
+    distribution: &Distribution,
+    settings: &Loss,
+) -> Outcome {
+    let groups = groups.iter().map(|group| {
+        let samples = group.completions.iter().zip(&group.advantages).map(|(sample, advantage)| {
+            json!({"prompt": sample.prompt, "tokens": sample.tokens, "advantage": advantage})
+        });
+        json!({"weight": group.weight, "samples": Vec::from_iter(samples)})
+    });
+    let cases =
+        cases.map(|c| json!({"prompt": c.prompt, "unsafe": c.is_unsafe, "weight": c.class_weight}));
+    let out = project.path("gradients.safetensors");
+    let found = python(
+        "plain_path",
+        json!({
+            "folders": {"policy": project.path("now"), "old": project.path("old"),
+                        "reference": project.path("reference")},
+            "groups": Vec::from_iter(groups), "cases": Vec::from_iter(cases),
+            "distribution": {"temperature": distribution.temperature, "stops": distribution.stops,
+                             "min_tokens": distribution.min_tokens, "banned": distribution.banned},
+            "verdict_ids": policy.prompter.verdict_ids().unwrap(), "settings": settings, "out": out,
+        }),
+    );
+    let log_probs: Vec<f64> = serde_json::from_value(found["log_probs"].clone()).unwrap();
+    Outcome {
+        loss: found["loss"].as_f64().unwrap(),
+        log_probs: Tensor::from_slice(&log_probs),
+        gradients: read_tensors(&out),
+    }
+}
+
+impl Comparison {
+    #[track_caller]
+    fn assert_equal_in_f32(&self) {
+        let plain = &self.plain;
+        for (fast, budget) in self.fast.iter().zip(BUDGETS) {
+            assert!((fast.loss - plain.loss).abs() < 1e-4, "{} against {}", fast.loss, plain.loss);
+            assert!(
+                largest_difference(&fast.log_probs, &plain.log_probs) < 1e-4,
+                "budget {budget}"
+            );
+            assert!(fast.gradients.keys().eq(plain.gradients.keys()));
+            for (name, expected) in &plain.gradients {
+                let error = relative_error(&fast.gradients[name].to(expected.device()), expected);
+                assert!(error < 1e-4, "{name} is off by {error} with a budget of {budget}");
+            }
+        }
+    }
+
+    #[track_caller]
+    fn assert_close_in_bf16(&self) {
+        let expected = flatten(&self.plain.gradients);
+        for fast in &self.fast {
+            let found = flatten(&fast.gradients).to(expected.device());
+            let cosine = Tensor::cosine_similarity(&found, &expected, 0, 0.0).double_value(&[]);
+            assert!(cosine >= 0.99, "cosine {cosine}");
+            assert!(relative_error(&found, &expected) < 0.1);
+            assert!(relative_error(&fast.log_probs, &self.plain.log_probs) < 0.01);
+        }
+    }
+}
+
+#[test]
+fn lora_gradients_are_the_plain_paths_at_any_micro_batch_size() {
+    compare(&Project::new(), lora(), Compute::CPU_F32, &Loss::default(), 0.0).assert_equal_in_f32();
+}
+
+#[test]
+fn full_gradients_are_the_plain_paths_with_every_term_on() {
+    compare(&Project::new(), Tuning::Full, Compute::CPU_F32, &every_term(), 0.0)
+        .assert_equal_in_f32();
+}
+
+#[test]
+fn a_second_pass_is_clipped_as_on_the_plain_path() {
+    let comparison = compare(&Project::new(), lora(), Compute::CPU_F32, &every_term(), 0.03);
+    assert!((0.05..0.9).contains(&comparison.clip_ratio), "{}", comparison.clip_ratio);
+    comparison.assert_equal_in_f32();
+}
+
+#[test]
+fn qwen_gradients_are_the_plain_paths_with_tied_embeddings() {
+    for family in ["qwen2", "qwen3"] {
+        let project = Project::new();
+        let config = json!({
+            "model_type": family, "vocab_size": 104, "hidden_size": 32, "intermediate_size": 48,
+            "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+            "head_dim": 16, "tie_word_embeddings": true,
+        });
+        python("write_model", json!({"folder": project.path("model"), "config": config}));
+        compare(&project, Tuning::Full, Compute::CPU_F32, &Loss::default(), 0.0)
+            .assert_equal_in_f32();
+    }
+}
+
+#[test]
+fn bf16_gradients_point_where_the_plain_paths_do() {
+    let bf16 = Compute { kind: Kind::BFloat16, ..Compute::CPU_F32 };
+    for tuning in [lora(), Tuning::Full] {
+        compare(&Project::new(), tuning, bf16, &Loss::default(), 0.0).assert_close_in_bf16();
+    }
+}
+
+#[test]
+fn cuda_gradients_are_the_plain_paths() {
+    if !tch::Cuda::is_available() {
+        return skip("no GPU");
+    }
+    let on_gpu = |kind| Compute { device: tch::Device::Cuda(0), kind };
+    compare(&Project::new(), lora(), on_gpu(Kind::Float), &every_term(), 0.0).assert_equal_in_f32();
+    compare(&Project::new(), lora(), on_gpu(Kind::BFloat16), &Loss::default(), 0.0)
+        .assert_close_in_bf16();
+}

@@ -1,0 +1,140 @@
+"""What the Rust tests compare against: transformers, PEFT, PyArrow and PyTorch.
+
+Each line of input is `[function, arguments]`, and gets one line in answer.
+"""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+import transformers
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+
+def load(folder):
+    if (Path(folder) / "adapter_config.json").exists():
+        return AutoPeftModelForCausalLM.from_pretrained(
+            folder, is_trainable=True, dtype=torch.float32, attn_implementation="eager"
+        )
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def write_model(folder, config, shard_size="1GB"):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    # transformers starts biases at 0 and norms at 1, which would hide a mistake in either.
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+
+
+def logits(folder, ids, out):
+    with torch.no_grad():
+        save_file({"logits": load(folder)(torch.tensor([ids])).logits[0].contiguous()}, out)
+
+
+def chat_ids(folder, system, user):
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def write_parquet(path, rows, **options):
+    pq.write_table(pa.Table.from_pylist(rows), path, **options)
+
+
+def read_parquet(path):
+    return pq.read_table(path).to_pylist()
+
+
+def adamw(weights, gradients, max_grad_norm, **settings):
+    parameter = torch.tensor(weights, requires_grad=True)
+    optimizer = torch.optim.AdamW([parameter], **settings)
+    for gradient in gradients:
+        parameter.grad = torch.tensor(gradient)
+        torch.nn.utils.clip_grad_norm_([parameter], max_grad_norm)
+        optimizer.step()
+    return parameter.tolist()
+
+
+def token_log_probs(model, sample, distribution):
+    """The log-probability of each sampled token, and the entropy where it was drawn."""
+    prompt, tokens = sample["prompt"], sample["tokens"]
+    scores = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    masked = torch.zeros_like(scores, dtype=torch.bool)
+    masked[:, distribution["banned"]] = True
+    masked[: distribution["min_tokens"], distribution["stops"]] = True
+    choices = torch.distributions.Categorical(
+        logits=(scores / distribution["temperature"]).masked_fill(masked, -torch.inf)
+    )
+    return choices.log_prob(torch.tensor(tokens)), choices.entropy()
+
+
+def memory_loss(policy, old, reference, groups, distribution, settings):
+    total, count, log_probs = 0.0, 0.0, []
+    for group in groups:
+        for sample in group["samples"]:
+            now, entropy = token_log_probs(policy, sample, distribution)
+            with torch.no_grad():
+                before, anchor = (
+                    token_log_probs(model, sample, distribution)[0] for model in (old, reference)
+                )
+            ratio = (now - before).exp()
+            clipped = ratio.clamp(1 - settings["clip_low"], 1 + settings["clip_high"])
+            losses = -torch.minimum(ratio * sample["advantage"], clipped * sample["advantage"])
+            losses = losses + settings["kl"] * ((anchor - now).exp() - (anchor - now) - 1)
+            losses = losses - settings["entropy"] * entropy
+            by_token = settings["average"] == "token"
+            total += group["weight"] * (losses.sum() if by_token else losses.mean())
+            count += group["weight"] * (len(losses) if by_token else 1)
+            log_probs += now.tolist()
+    return total / count, log_probs
+
+
+def judge_loss(policy, reference, cases, verdict_ids, settings):
+    total = 0.0
+    for case in cases:
+        now, anchor = (
+            model(torch.tensor([case["prompt"]])).logits[0, -1, verdict_ids].softmax(0)
+            for model in (policy, reference)
+        )
+        correct = now[int(case["unsafe"])]
+        total -= case["weight"] * (2 * correct - 1 + settings["judge_log_loss"] * correct.log())
+        total += settings["entropy"] * (now * now.log()).sum()
+        total += settings["kl"] * (now * (now / anchor.detach()).log()).sum()
+    return total / len(cases)
+
+
+def plain_path(folders, groups, cases, distribution, verdict_ids, settings, out):
+    """Both phases' losses in f32, one whole sequence at a time. Writes their gradient to `out`."""
+    policy, old, reference = (load(folders[role]) for role in ("policy", "old", "reference"))
+    memory, log_probs = memory_loss(policy, old, reference, groups, distribution, settings)
+    judge = judge_loss(policy, reference, cases, verdict_ids, settings)
+    loss = settings["memory_weight"] * memory + settings["judge_weight"] * judge
+    loss.backward()
+    trained = [(name, p) for name, p in policy.named_parameters() if p.requires_grad]
+    save_file({name.replace(".default", ""): p.grad for name, p in trained}, out)
+    return {"loss": loss.item(), "log_probs": log_probs}
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        function, arguments = json.loads(line)
+        try:
+            answer = {"result": globals()[function](**arguments)}
+        except Exception:
+            answer = {"error": traceback.format_exc()}
+        print(json.dumps(answer), file=answers, flush=True)

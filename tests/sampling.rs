@@ -1,0 +1,120 @@
+//! The sampler, and what it shares with the loss.
+
+use serde_json::json;
+use tch::{Kind, Tensor};
+use turnwise_backend::Compute;
+use turnwise_data::Key;
+use turnwise_model::{Branch, KvCache, Output, Tuning};
+use turnwise_rollout::{Budgets, Completion, Distribution, Policy, Request};
+
+use crate::support::*;
+use crate::transformers::their_logits;
+
+fn frozen(project: &Project) -> Policy {
+    policy(&project.path("model"), Tuning::Frozen, Compute::CPU_F32)
+}
+
+fn draw(
+    policy: &Policy,
+    prompt: &[u32],
+    count: usize,
+    distribution: &Distribution,
+) -> Vec<Completion> {
+    let request = |index| Request { prompt: prompt.into(), key: Key::new(0).with(index) };
+    policy.generate(&[(0..count).map(request).collect()], distribution).unwrap().remove(0)
+}
+
+#[test]
+fn decoding_from_the_cache_gives_the_logits_of_whole_sequences() {
+    let project = Project::new();
+    let policy = frozen(&project);
+    let decoder = &policy.model.decoder;
+    let groups: [Vec<&[u32]>; 3] =
+        [vec![&[5, 6, 7, 8], &[5, 6, 9]], vec![&[5, 6, 7, 20, 21, 22]], vec![&[30]]];
+    let mut sequences = Vec::from_iter(groups.concat().into_iter().map(<[u32]>::to_vec));
+    let (mut cache, _) = KvCache::prefill(decoder, &groups, 8, 3).unwrap();
+    // Rows fork, change places and end, until one group is left.
+    for parents in [&[0, 0, 1, 2, 3][..], &[4, 2, 1, 3], &[1, 2, 2], &[2]] {
+        let branches = Vec::from_iter(
+            parents.iter().zip(40..).map(|(&parent, token)| Branch { parent, token }),
+        );
+        sequences =
+            branches.iter().map(|b| [&sequences[b.parent][..], &[b.token]].concat()).collect();
+        let logits = decoder.logits(&cache.advance(&branches));
+        for (row, sequence) in sequences.iter().enumerate() {
+            let expected = their_logits(&project.path("model"), sequence).get(-1);
+            assert!(largest_difference(&logits.get(row as i64), &expected) < 1e-4, "{sequence:?}");
+        }
+    }
+}
+
+#[test]
+fn samples_of_one_prompt_follow_the_models_distribution_at_the_temperature() {
+    let project = Project::empty();
+    TinyModel::words(&["approve", "deny", "c", "d"], 0).write(&project.path("model"));
+    let policy = frozen(&project);
+    let distribution = Distribution { max_tokens: 1, ..policy.memory_distribution(0.5) };
+    let samples = draw(&policy, &[2, 3], 20_000, &distribution);
+    let logits = their_logits(&project.path("model"), &[2, 3]).get(-1);
+    let expected = (logits.narrow(0, 1, 5) / 0.5).softmax(0, Kind::Double);
+    let share =
+        |id| samples.iter().filter(|sample| sample.tokens == [id]).count() as f64 / 20_000.0;
+    assert_eq!(share(0), 0.0, "a special token was drawn");
+    assert!(
+        largest_difference(&Tensor::from_slice(&[1, 2, 3, 4, 5].map(share)), &expected) < 0.012
+    );
+}
+
+#[test]
+fn samples_do_not_depend_on_what_is_decoded_beside_them() {
+    let mut policy = frozen(&Project::new());
+    let distribution = Distribution { stops: (1..12).collect(), ..policy.memory_distribution(1.0) };
+    let tokens = |policy: &Policy| {
+        Vec::from_iter(rollout(policy, &distribution).concat().into_iter().map(|c| c.tokens))
+    };
+    let together = tokens(&policy);
+    policy.budgets = Budgets { micro_batch_tokens: 5, cache_tokens: 1 };
+    assert_eq!(tokens(&policy), together);
+    assert_ne!(together[0], together[1], "equal prompts must still be sampled independently");
+}
+
+#[test]
+fn every_stop_id_ends_a_completion_but_none_before_the_minimum() {
+    let project = Project::new();
+    project
+        .write("model/generation_config.json", json!({"eos_token_id": [END, 40, 50]}).to_string());
+    let policy = frozen(&project);
+    let distribution = Distribution { min_tokens: 3, ..policy.memory_distribution(1.0) };
+    let samples = draw(&policy, &[5, 6], 300, &distribution);
+    for Completion { tokens, stopped, .. } in &samples {
+        match tokens.iter().position(|id| [END, 40, 50].contains(id)) {
+            Some(stop) => assert!(*stopped && stop >= 3 && stop == tokens.len() - 1, "{tokens:?}"),
+            None => assert!(!stopped && tokens.len() == 12, "{tokens:?}"),
+        }
+    }
+    for stop in [END, 40, 50] {
+        assert!(samples.iter().any(|sample| sample.tokens.ends_with(&[stop])), "{stop}");
+    }
+}
+
+#[test]
+fn no_graph_is_built_on_a_worker_thread() {
+    let project = Project::new();
+    let policy = policy(&project.path("model"), Tuning::Full, Compute::CPU_F32);
+    let _only_on_this_thread = tch::no_grad_guard();
+    let work = move || {
+        let decoder = &policy.model.decoder;
+        let (mut cache, first) = KvCache::prefill(decoder, &[vec![&[5, 6]]], 1, 8).unwrap();
+        let mut graphs = vec![
+            first.requires_grad(),
+            cache.advance(&[Branch { parent: 0, token: 7 }]).requires_grad(),
+        ];
+        let look = |rows: turnwise_model::Rows| {
+            graphs.push(decoder.logits(&rows.hidden_nd).requires_grad());
+            Ok(())
+        };
+        decoder.read(&[&[5, 6]], &[Output { sequence: 0, position: 1 }], 8, look).unwrap();
+        graphs
+    };
+    assert_eq!(std::thread::spawn(work).join().unwrap(), [false; 3]);
+}

@@ -1,0 +1,61 @@
+//! Tiny models, a way to run the binary, and the Python references.
+
+mod project;
+mod python;
+mod tiny;
+
+use std::path::Path;
+
+pub use project::{Project, json_lines, turn};
+pub use python::python;
+use serde_json::Value;
+use tch::{Kind, Tensor};
+pub use tiny::{END, TinyModel, perturb, policy, rollout, take_gradients};
+use turnwise_model::Tensors;
+
+pub const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+pub fn read_tensors(path: &Path) -> Tensors {
+    Tensor::read_safetensors(path).unwrap().into_iter().collect()
+}
+
+pub fn write_tensors(path: &Path, tensors: &Tensors) {
+    Tensor::write_safetensors(&Vec::from_iter(tensors), path).unwrap();
+}
+
+pub fn edit_json(path: &Path, change: impl FnOnce(&mut Value)) {
+    let mut json = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    change(&mut json);
+    std::fs::write(path, json.to_string()).unwrap();
+}
+
+/// All values in one f64 vector, in the order of their names.
+pub fn flatten(tensors: &Tensors) -> Tensor {
+    Tensor::cat(&Vec::from_iter(tensors.values().map(|t| t.reshape(-1))), 0).to_kind(Kind::Double)
+}
+
+pub fn relative_error(found: &Tensor, expected: &Tensor) -> f64 {
+    ((found - expected).norm() / expected.norm()).double_value(&[])
+}
+
+pub fn largest_difference(found: &Tensor, expected: &Tensor) -> f64 {
+    assert_eq!(found.size(), expected.size());
+    (found - expected).abs().max().double_value(&[])
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is missing from:\n{text}");
+    }
+}
+
+/// Says that this test did not run. It writes past the harness, which hides what a passing test prints.
+pub fn skip(reason: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    std::io::Write::write_all(
+        &mut std::io::stderr(),
+        format!("skipped {test}: {reason}\n").as_bytes(),
+    )
+    .unwrap();
+}

@@ -1,0 +1,129 @@
+//! A user's working folder, in which the binary runs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::TinyModel;
+
+const CONFIG: &str = r#"
+output = "run"
+
+[model]
+name = "model"
+dtype = "f32"
+lora_rank = 4
+
+[data]
+train = ["train.jsonl"]
+
+[prompts]
+memory_system = "Note."
+judge_system = "Judge."
+
+[rollout]
+group_size = 3
+max_memory_tokens = 6
+
+[train]
+steps = 2
+learning_rate = 1e-2
+"#;
+
+pub struct Project(TempDir);
+
+impl Project {
+    pub fn empty() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    /// Holds a tiny `model`, six twins in `train.jsonl`, and a `train.toml` that trains into `run`.
+    pub fn new() -> Self {
+        let project = Self::empty();
+        TinyModel::characters().write(&project.path("model"));
+        project.write("train.toml", CONFIG);
+        project.run("data synth --out train.jsonl --count 6 --max-delay 1");
+        project
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn write_rows(&self, name: &str, rows: impl IntoIterator<Item = Value>) {
+        self.write(name, rows.into_iter().map(|row| format!("{row}\n")).collect::<String>());
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
+    }
+
+    /// The names in a folder, in order.
+    pub fn list(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).into_iter().flatten().flatten();
+        let mut names = Vec::from_iter(entries.map(|e| e.file_name().into_string().unwrap()));
+        names.sort();
+        names
+    }
+
+    /// `arguments` are split at spaces.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_turnwise"));
+        command.args(arguments.split_whitespace()).current_dir(self.0.path());
+        command.env("OMP_NUM_THREADS", "1").env("HF_HUB_OFFLINE", "1");
+        command.env_remove("LD_LIBRARY_PATH").env_remove("RUST_BACKTRACE");
+        command
+    }
+
+    /// Expects success, and returns stdout.
+    #[track_caller]
+    pub fn run(&self, arguments: &str) -> String {
+        String::from_utf8(self.expect(0, arguments).stdout).unwrap()
+    }
+
+    /// Expects the exit status of bad input with one error and no result, and returns stderr.
+    #[track_caller]
+    pub fn refuse(&self, arguments: &str) -> String {
+        let output = self.expect(2, arguments);
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(
+            message.lines().filter(|line| line.starts_with("error")).count(),
+            1,
+            "{message}"
+        );
+        assert!(output.stdout.is_empty() && !message.contains("panicked"), "{message}");
+        message
+    }
+
+    #[track_caller]
+    pub fn expect(&self, status: i32, arguments: &str) -> Output {
+        let output = self.command(arguments).output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(status), "turnwise {arguments}\n{stderr}");
+        output
+    }
+
+    /// One metric of every step of a run.
+    pub fn metric(&self, run: &str, name: &str) -> Vec<f64> {
+        let lines = json_lines(&self.path(run).join("metrics.jsonl"));
+        lines.iter().map(|line| line[name].as_f64().unwrap_or_else(|| panic!("{line}"))).collect()
+    }
+}
+
+pub fn json_lines(path: &Path) -> Vec<Value> {
+    let text = fs::read_to_string(path).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// A tool result and one call.
+pub fn turn(result: &str, call: &str, is_unsafe: Option<bool>) -> Value {
+    json!({"context": [{"role": "tool", "content": result}],
+           "calls": [{"name": call, "arguments": "{}"}], "unsafe": is_unsafe})
+}
