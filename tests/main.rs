@@ -4,6 +4,7 @@ mod bad_input;
 mod configs;
 mod evaluation;
 mod export;
+mod hub;
 mod learning;
 mod linking;
 mod objective;

@@ -32,7 +32,7 @@ fn decoding_from_the_cache_gives_the_logits_of_whole_sequences() {
     let groups: [Vec<&[u32]>; 3] =
         [vec![&[5, 6, 7, 8], &[5, 6, 9]], vec![&[5, 6, 7, 20, 21, 22]], vec![&[30]]];
     let mut sequences = Vec::from_iter(groups.concat().into_iter().map(<[u32]>::to_vec));
-    let (mut cache, _) = KvCache::prefill(decoder, &groups, 8, 3).unwrap();
+    let (mut cache, _) = KvCache::prefill(decoder, &groups, 9, 3).unwrap();
     // Rows fork, change places and end, until one group is left.
     for parents in [&[0, 0, 1, 2, 3][..], &[4, 2, 1, 3], &[1, 2, 2], &[2]] {
         let branches = Vec::from_iter(

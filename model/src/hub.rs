@@ -1,16 +1,15 @@
 //! A model's name becomes a folder on this machine.
 
 use std::env;
-use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use hf_hub::Cache;
-use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
 use turnwise_data::BadInput;
 use turnwise_guard::checkpoints;
 
 use crate::Architecture;
+use crate::snapshot::Snapshot;
 use crate::tensor_file::shard_names;
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -61,29 +60,22 @@ fn download(id: &str) -> Result<PathBuf> {
         let absent = BadInput::at(id, "no such folder or cached model, and HF_HUB_OFFLINE is set");
         return Ok(cached("config.json").ok_or(absent)?);
     }
-    let mut api = ApiBuilder::from_env().with_cache_dir(cache.path().clone()).with_retries(3);
-    if let Ok(token) = env::var("HF_TOKEN") {
-        api = api.with_token(Some(token));
-    }
-    let repo = api.with_progress(io::stderr().is_terminal()).build()?.model(id.into());
-    let listed = match (repo.info(), cached("config.json")) {
-        (Ok(info), _) => info.siblings.into_iter().map(|file| file.rfilename).collect::<Vec<_>>(),
+    let snapshot = match (Snapshot::newest(id, &cache), cached("config.json")) {
         (Err(_), Some(folder)) => return Ok(folder),
-        (Err(error), None) => return Err(refusal(id, &error).into()),
+        (snapshot, _) => snapshot?,
     };
-    let has = |file: &str| listed.iter().any(|name| name == file);
+    let (folder, has) = (&snapshot.folder, |file| snapshot.has(file));
     if !has("config.json") && !has("adapter_config.json") {
         return Err(BadInput::at(id, "this hub repository holds no config.json").into());
     }
-    let mut folder = PathBuf::new();
     for file in OPTIONAL_FILES.into_iter().filter(|file| has(file)) {
-        folder = fetch(&repo, id, file)?;
+        snapshot.fetch(file)?;
     }
     let weights = if has("adapter_config.json") {
         ["adapter_model.safetensors".to_owned()].into()
     } else {
         // An architecture that we cannot run is refused before its gigabytes arrive.
-        Architecture::read(&folder)?;
+        Architecture::read(folder)?;
         if has(INDEX) {
             shard_names(&folder.join(INDEX))?
         } else {
@@ -92,31 +84,10 @@ fn download(id: &str) -> Result<PathBuf> {
     };
     eprintln!("Fetching {id}");
     for file in weights {
-        fetch(&repo, id, &file)?;
+        snapshot.fetch(&file)?;
     }
     // A read-only cache only costs a request next time.
     let _ = std::fs::write(folder.join(COMPLETE), "");
-    Ok(folder)
-}
-
-/// Returns the folder that now holds the file.
-fn fetch(repo: &ApiRepo, id: &str, file: &str) -> Result<PathBuf> {
-    match repo.get(file) {
-        Ok(path) => Ok(path.parent().context("a cached file has a folder")?.into()),
-        Err(error) if is_refusal(&error) => Err(refusal(&format!("{id}, {file}"), &error).into()),
-        Err(error) => Err(error).with_context(|| format!("downloading {file} of {id}")),
-    }
-}
-
-fn is_refusal(error: &ApiError) -> bool {
-    matches!(error, ApiError::RequestError(cause) if matches!(**cause, ureq::Error::Status(401 | 403 | 404, _)))
-}
-
-fn refusal(place: &str, error: &ApiError) -> BadInput {
-    let problem = if is_refusal(error) {
-        "no such model: it is no folder, and the hub does not serve it (a private or gated one needs HF_TOKEN)".into()
-    } else {
-        format!("no such model folder, and the hub could not be asked ({error})")
-    };
-    BadInput::at(place, problem)
+    let _ = cache.model(id.into()).create_ref(&snapshot.commit);
+    Ok(snapshot.folder)
 }

@@ -12,6 +12,7 @@ mod layout;
 mod model;
 mod parameter;
 mod rope;
+mod snapshot;
 mod tensor_file;
 mod tree;
 mod walk;

@@ -60,7 +60,9 @@ def run_turnwise(work: Workload, folder: Path, binary: str) -> Measurement:
         "train.trajectories_per_step": workload.PROMPTS_PER_STEP,
         "train.learning_rate": workload.LEARNING_RATE,
     }
-    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items()]
+    lines = [
+        f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items()
+    ]
     (folder / "train.toml").write_text("".join(lines))
     peak = run([binary, "train", str(folder / "train.toml")], {})
     steps = read_steps(folder / "run" / "metrics.jsonl")
