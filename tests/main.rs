@@ -5,6 +5,7 @@ mod configs;
 mod evaluation;
 mod export;
 mod hub;
+mod kernels;
 mod learning;
 mod linking;
 mod objective;

@@ -2,7 +2,6 @@
 
 /// Makes glibc reuse freed memory. By default it hands large blocks back to the kernel, and a
 /// training step then spends much of its time in page faults.
-#[allow(unsafe_code)]
 pub fn keep_freed_memory() {
     #[cfg(target_env = "gnu")]
     for (setting, bytes) in [

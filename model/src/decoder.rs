@@ -1,7 +1,7 @@
 //! The forward pass over packed tokens. Who attends to whom is the caller's business.
 
 use tch::{Kind, Tensor};
-use turnwise_backend::Compute;
+use turnwise_backend::{Compute, Panels};
 
 use crate::layout::{EMBEDDING, HEAD};
 use crate::rope::Rotation;
@@ -18,6 +18,7 @@ pub struct Decoder {
     layers: Vec<Layer>,
     norm: Norm,
     head_vd: Tensor,
+    head_panels: Option<Panels>,
     frequencies: Tensor,
 }
 
@@ -40,6 +41,7 @@ struct Layer {
 
 struct Linear {
     weight: Tensor,
+    panels: Option<Panels>,
     bias: Option<Tensor>,
     lora: Option<(Tensor, Tensor, f64)>,
 }
@@ -67,6 +69,7 @@ impl Decoder {
             };
             let linear = |name| Linear {
                 weight: get(&format!("{index}.{name}.weight")),
+                panels: None,
                 bias: find(format!("{index}.{name}.bias")),
                 lora: find(format!("{index}.{name}.lora_a"))
                     .map(|a| (a, get(&format!("{index}.{name}.lora_b")), lora_scale)),
@@ -89,11 +92,23 @@ impl Decoder {
             layers: (0..architecture.num_hidden_layers).map(layer).collect(),
             norm: Norm { weight: get("model.norm.weight"), epsilon },
             head_vd: get(if architecture.tie_word_embeddings { EMBEDDING } else { HEAD }),
+            head_panels: None,
             frequencies,
             architecture,
             compute,
             lora_scale,
         }
+    }
+
+    /// Lets frozen matrices keep a second, packed copy where that makes decoding faster.
+    pub(crate) fn with_panels(mut self) -> Self {
+        for Layer { qkv, o, gate_up, down, .. } in &mut self.layers {
+            for linear in [qkv, o, gate_up, down] {
+                linear.panels = Panels::new(&linear.weight);
+            }
+        }
+        self.head_panels = Panels::new(&self.head_vd.tr());
+        self
     }
 
     /// The final f32 hidden states of the tokens at `kept`, or of all.
@@ -129,6 +144,9 @@ impl Decoder {
     /// The f32 logits over the whole vocabulary.
     pub fn logits(&self, hidden_nd: &Tensor) -> Tensor {
         let hidden_nd = hidden_nd.to_kind(self.compute.kind);
+        if let Some(logits_nv) = self.head_panels.as_ref().and_then(|p| p.multiply(&hidden_nd)) {
+            return logits_nv;
+        }
         let logits_nv = if hidden_nd.size()[0] <= FEW_ROWS {
             self.head_vd.mm(&hidden_nd.tr()).tr().contiguous()
         } else {
@@ -161,9 +179,12 @@ impl Decoder {
 
 impl Linear {
     fn forward(&self, input: &Tensor) -> Tensor {
-        let mut output = match &self.bias {
-            Some(bias) => bias.addmm(input, &self.weight),
-            None => input.mm(&self.weight),
+        let product = self.panels.as_ref().and_then(|panels| panels.multiply(input));
+        let mut output = match (product, &self.bias) {
+            (Some(product), Some(bias)) => product + bias,
+            (Some(product), None) => product,
+            (None, Some(bias)) => bias.addmm(input, &self.weight),
+            (None, None) => input.mm(&self.weight),
         };
         match &self.lora {
             Some((a, b, scale)) => output.addmm_(&(input.mm(a) * *scale), b),
