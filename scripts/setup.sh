@@ -41,4 +41,7 @@ install requirements.txt
 
 LIBTORCH=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
-export LIBTORCH CARGO_TARGET_DIR
+TURNWISE_PYTHON=$venv/bin/python
+export LIBTORCH CARGO_TARGET_DIR TURNWISE_PYTHON
+# With this set, tch would build against whichever Python is active.
+unset LIBTORCH_USE_PYTORCH

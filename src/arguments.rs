@@ -2,24 +2,65 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
-use clap::{Args, Parser, Subcommand};
-use turnwise_backend::Precision;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap_complete::Shell;
+use turnwise_backend::{Precision, TORCH_VERSION};
 use turnwise_data::synth::{Recipe, Split};
+
+static VERSION: LazyLock<String> =
+    LazyLock::new(|| format!("{} (torch {TORCH_VERSION})", env!("CARGO_PKG_VERSION")));
 
 /// Trains a shadow-memory guard: a small model that remembers what an agent has read, and judges its tool calls.
 #[derive(Parser)]
-#[command(version)]
+#[command(version = VERSION.as_str())]
 pub enum Command {
+    /// Write out a shipped config, to run or to edit
+    Init(Init),
     /// Train a guard from a TOML config
     Train(Train),
     /// Score a guard on labelled trajectories, beside three baselines
     Eval(Eval),
     /// Write a guard as a folder that transformers loads
     Export(Export),
+    /// Write one HTML page about a run: its curves, and what the guard remembered
+    Report(Report),
     /// Work with trajectories
     #[command(subcommand)]
     Data(Data),
+    /// Print a completion script for a shell
+    Completions { shell: Shell },
+}
+
+#[derive(Args)]
+pub struct Init {
+    pub name: Shipped,
+    /// A new file [default: NAME.toml]
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Shipped {
+    /// A 135M model on generated twins, for a CPU
+    Quickstart,
+    /// A 135M model on your own labelled trajectories, for a CPU
+    Trajectories,
+    /// MAGE's recipe: all weights of a 4B model, for four 80 GB cards
+    Mage,
+    /// A 4B model with LoRA, for four 24 GB cards
+    #[value(name = "qwen3-4b-lora")]
+    Lora,
+}
+
+#[derive(Args)]
+pub struct Report {
+    /// A run folder, finished or not
+    pub run: PathBuf,
+    /// [default: RUN/report.html]
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
 }
 
 #[derive(Args)]

@@ -1,21 +1,34 @@
 //! Each command makes one call into a library, and returns what goes to stdout.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use turnwise_backend::Compute;
+use clap::CommandFactory;
+use turnwise_backend::{Compute, Ranks};
 use turnwise_data::synth::Recipe;
-use turnwise_data::{BadInput, Dataset, files, write_trajectories};
+use turnwise_data::{BadInput, Dataset, Place, files, write_trajectories};
 use turnwise_model::Tuning;
 use turnwise_rollout::Policy;
-use turnwise_rollout::eval::evaluate;
+use turnwise_rollout::eval::Evaluation;
 use turnwise_trainer::Config;
 
-use crate::arguments::{Command, Data, Eval, Export, Synth, Train};
+use crate::arguments::{Command, Data, Eval, Export, Init, Report, Shipped, Synth, Train};
 
 pub fn run(command: Command) -> Result<String> {
     match command {
+        Command::Init(arguments) => init(arguments),
+        Command::Report(Report { run, out }) => {
+            let out = out.unwrap_or_else(|| run.join("report.html"));
+            turnwise_trainer::report(&run, &out)?;
+            Ok(format!("Report: {}", out.display()))
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "turnwise", &mut script);
+            Ok(String::from_utf8(script)?)
+        }
         Command::Train(arguments) => train(arguments),
         Command::Eval(arguments) => eval(arguments),
         Command::Export(Export { run, out, adapter }) => {
@@ -29,6 +42,20 @@ pub fn run(command: Command) -> Result<String> {
             Ok(format!("Wrote {count} trajectories to {}", out.display()))
         }
     }
+}
+
+fn init(Init { name, out }: Init) -> Result<String> {
+    let (file, text) = match name {
+        Shipped::Quickstart => ("quickstart.toml", include_str!("../configs/quickstart.toml")),
+        Shipped::Trajectories => {
+            ("trajectories.toml", include_str!("../configs/trajectories.toml"))
+        }
+        Shipped::Mage => ("mage.toml", include_str!("../configs/mage.toml")),
+        Shipped::Lora => ("qwen3-4b-lora.toml", include_str!("../configs/qwen3-4b-lora.toml")),
+    };
+    let out = out.unwrap_or_else(|| file.into());
+    File::create_new(&out).at(out.display())?.write_all(text.as_bytes())?;
+    Ok(format!("Wrote {}", out.display()))
 }
 
 fn train(arguments: Train) -> Result<String> {
@@ -55,10 +82,9 @@ fn eval(arguments: Eval) -> Result<String> {
     }
     let policy = Policy::load(&arguments.guard, Tuning::Frozen, compute)?;
     let limit = arguments.limit.map_or(usize::MAX, usize::from);
-    let run = |predictions: &mut dyn io::Write| {
-        evaluate(&policy, &dataset, limit, predictions, &|| Ok(()))
-    };
-    let report = match &arguments.predictions {
+    let evaluation = Evaluation { limit, ranks: &Ranks::alone(), show: &[], go_on: &|| Ok(()) };
+    let run = |predictions: &mut dyn io::Write| evaluation.run(&policy, &dataset, predictions);
+    let (report, _) = match &arguments.predictions {
         Some(path) => files::write_file(path, |out| run(out))?,
         None => run(&mut io::sink())?,
     };

@@ -14,7 +14,10 @@ use turnwise_data::BadInput;
 fn main() -> ExitCode {
     let command = arguments::Command::parse();
     turnwise_backend::keep_freed_memory();
-    match without_panic(|| commands::run(command)).and_then(print) {
+    match turnwise_backend::check_torch_version()
+        .and_then(|()| without_panic(|| commands::run(command)))
+        .and_then(print)
+    {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -39,6 +42,10 @@ fn without_panic(run: impl FnOnce() -> Result<String> + panic::UnwindSafe) -> Re
 }
 
 fn print(result: String) -> Result<()> {
+    // Ranks other than the first have nothing to say.
+    if result.is_empty() {
+        return Ok(());
+    }
     match writeln!(io::stdout(), "{result}") {
         // A reader such as `head` has seen enough.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -3,7 +3,10 @@
 use std::path::Path;
 
 use serde_json::json;
+use turnwise_backend::Compute;
+use turnwise_model::Architecture;
 use turnwise_trainer::Config;
+use turnwise_trainer::memory::Estimate;
 
 use crate::support::*;
 
@@ -42,9 +45,11 @@ fn the_mage_config_holds_the_published_recipe() {
 
 #[test]
 fn shipped_configs_run_to_the_end_on_a_tiny_model() {
-    for name in ["quickstart", "mage"] {
+    for name in ["quickstart", "trajectories", "mage", "qwen3-4b-lora"] {
         let project = Project::new();
-        project.write("train.toml", std::fs::read(format!("{ROOT}/configs/{name}.toml")).unwrap());
+        project.run(&format!("init {name}"));
+        assert_mentions(&project.refuse(&format!("init {name}")), &[".toml", "exists"]);
+        std::fs::rename(project.path(&format!("{name}.toml")), project.path("train.toml")).unwrap();
         let summary = project.run(
             "train train.toml --set model.name=model --set output=run --set data.train=train.jsonl \
              --set warmup.steps=1 --set train.steps=1 --set train.trajectories_per_step=1 \
@@ -62,12 +67,50 @@ fn shipped_configs_run_to_the_end_on_a_tiny_model() {
 }
 
 #[test]
+fn the_4b_configs_are_estimated_to_fit_their_four_cards() {
+    let project = Project::empty();
+    let qwen3_4b = json!({
+        "model_type": "qwen3", "vocab_size": 151_936, "hidden_size": 2560, "intermediate_size": 9728,
+        "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8,
+        "head_dim": 128, "tie_word_embeddings": true,
+    });
+    project.write("config.json", qwen3_4b.to_string());
+    let model = Architecture::read(&project.path("")).unwrap();
+    let gpu = Compute { device: tch::Device::Cuda(0), kind: tch::Kind::BFloat16 };
+    for (name, card) in [("mage", 80e9), ("qwen3-4b-lora", 24e9)] {
+        let config =
+            Config::load(&Path::new(ROOT).join(format!("configs/{name}.toml")), &[]).unwrap();
+        let longest = config.rollout.max_context_tokens + config.rollout.max_call_tokens + 100;
+        let estimate = Estimate::new(&config, &model, gpu, longest, 4);
+        // 4.02 billion weights in bf16.
+        assert!((8.04e9..8.4e9).contains(&(estimate.weights as f64)), "{}", estimate.weights);
+        assert!((estimate.total() as f64) < 0.9 * card, "{name}: {}", estimate.total());
+    }
+}
+
+#[test]
+fn completion_scripts_know_the_commands() {
+    for shell in ["bash", "zsh", "fish"] {
+        assert_mentions(
+            &Project::empty().run(&format!("completions {shell}")),
+            &["turnwise", "dry-run", "synth"],
+        );
+    }
+}
+
+#[test]
 fn a_dry_run_shows_the_prompts_and_writes_nothing() {
     let project = Project::new();
     let shown = project.run("train train.toml --dry-run --set reward.gamma=0.125");
     assert_mentions(
         &shown,
-        &["gamma = 0.125", "6 trajectories", "system\nNote.<end>", "system\nJudge.<end>"],
+        &[
+            "gamma = 0.125",
+            "Estimated GB",
+            "6 trajectories",
+            "system\nNote.<end>",
+            "system\nJudge.<end>",
+        ],
     );
     assert!(!project.path("run").exists());
 }

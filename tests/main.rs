@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod configs;
+mod distributed;
 mod evaluation;
 mod export;
 mod hub;
@@ -12,7 +13,9 @@ mod objective;
 mod optimizer;
 mod plain_path;
 mod real_data;
+mod report;
 mod resume;
 mod sampling;
 mod support;
+mod tracking;
 mod transformers;

@@ -1,7 +1,7 @@
 //! From a rollout to its groups, and from those to the tokens that are trained.
 
 use serde_json::json;
-use turnwise_backend::Compute;
+use turnwise_backend::{Compute, Ranks};
 use turnwise_model::Tuning;
 use turnwise_rewards::Outcome;
 use turnwise_rollout::{Completion, Distribution, Policy, TurnMemories};
@@ -39,7 +39,10 @@ fn backward(
     distribution: &Distribution,
     settings: &Loss,
 ) -> Pass {
-    ClippedLoss::new(groups, distribution.clone(), settings, 1.0).backward(policy, None).unwrap()
+    ClippedLoss::new(groups, distribution.clone(), settings, 1.0, &Ranks::alone())
+        .unwrap()
+        .backward(policy, None)
+        .unwrap()
 }
 
 fn group<'a>(completions: &'a [Completion], advantages: &[f64]) -> Group<'a> {

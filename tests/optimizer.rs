@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use tch::{Kind, Tensor};
-use turnwise_backend::Compute;
+use turnwise_backend::{Compute, Ranks};
 use turnwise_model::{Model, Tuning};
 use turnwise_rollout::{Distribution, Policy};
 use turnwise_trainer::AdamW;
@@ -14,7 +14,7 @@ use crate::support::*;
 fn imitate(policy: &mut Policy, weight: f64) -> f64 {
     let mut tokens = Tokens::new(Distribution::plain());
     tokens.push(&[5, 6, 7], &[8, 9, END]);
-    tokens.imitate(policy, weight).unwrap().loss
+    tokens.imitate(policy, weight, &Ranks::alone()).unwrap().loss
 }
 
 fn weights(model: &Model) -> Tensor {
@@ -33,7 +33,8 @@ fn steps_match_pytorchs_adamw_with_clipping_and_decay() {
         max_grad_norm: 0.5,
         ..Train::default()
     };
-    let mut optimizer = AdamW::new(&settings, &policy.model.parameters);
+    let ranks = Ranks::alone();
+    let mut optimizer = AdamW::new(&settings, &mut policy.model.parameters, &ranks);
     let list = |values: Tensor| Vec::<f64>::try_from(values).unwrap();
     let start = list(weights(&policy.model));
     let (mut gradients, mut norms) = (Vec::new(), Vec::new());
@@ -41,7 +42,7 @@ fn steps_match_pytorchs_adamw_with_clipping_and_decay() {
         imitate(&mut policy, weight);
         gradients.push(list(flatten(&take_gradients(&mut policy.model))));
         let loss = imitate(&mut policy, weight);
-        norms.push(optimizer.step(&mut policy.model.parameters, loss, 0.01).grad_norm);
+        norms.push(optimizer.step(&mut policy.model.parameters, loss, 0.01).unwrap().grad_norm);
     }
     assert!(norms[0] > 0.5 && norms[1] < 0.5, "{norms:?}");
     let expected = python(
@@ -57,12 +58,13 @@ fn steps_match_pytorchs_adamw_with_clipping_and_decay() {
 fn updates_below_the_resolution_of_bf16_add_up() {
     let bf16 = Compute { kind: Kind::BFloat16, ..Compute::CPU_F32 };
     let mut policy = policy(&Project::new().path("model"), Tuning::Full, bf16);
-    let mut optimizer = AdamW::new(&Train::default(), &policy.model.parameters);
+    let ranks = Ranks::alone();
+    let mut optimizer = AdamW::new(&Train::default(), &mut policy.model.parameters, &ranks);
     let start = weights(&policy.model);
     let mut losses = Vec::new();
     for _ in 0..100 {
         losses.push(imitate(&mut policy, 1.0));
-        optimizer.step(&mut policy.model.parameters, 0.0, 1e-5);
+        optimizer.step(&mut policy.model.parameters, 0.0, 1e-5).unwrap();
     }
     // Between 1/8 and 1/4, bf16 values lie about 1e-3 apart: a hundred times one update.
     let large = start.abs().gt(0.125).logical_and(&start.abs().lt(0.25));
@@ -77,13 +79,14 @@ fn a_loss_or_gradient_that_is_not_finite_never_reaches_the_weights() {
     let [disturbed, calm] = [&[(f64::NAN, 0.0), (f64::INFINITY, 0.0), (1.0, f64::NAN)][..], &[]]
         .map(|faults| {
             let mut policy = policy(&folder.path("model"), Tuning::Full, Compute::CPU_F32);
-            let mut optimizer = AdamW::new(&Train::default(), &policy.model.parameters);
+            let ranks = Ranks::alone();
+            let mut optimizer = AdamW::new(&Train::default(), &mut policy.model.parameters, &ranks);
             for &(weight, loss) in faults {
                 imitate(&mut policy, weight);
-                assert!(!optimizer.step(&mut policy.model.parameters, loss, 0.01).applied);
+                assert!(!optimizer.step(&mut policy.model.parameters, loss, 0.01).unwrap().applied);
             }
             let loss = imitate(&mut policy, 1.0);
-            assert!(optimizer.step(&mut policy.model.parameters, loss, 0.01).applied);
+            assert!(optimizer.step(&mut policy.model.parameters, loss, 0.01).unwrap().applied);
             weights(&policy.model)
         });
     assert!(disturbed.equal(&calm));

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use tch::{Kind, Tensor};
-use turnwise_backend::Compute;
+use turnwise_backend::{Compute, Ranks};
 use turnwise_data::Key;
 use turnwise_model::{Lora, Tensors, Tuning};
 use turnwise_rollout::{Distribution, Policy};
@@ -11,8 +11,10 @@ use turnwise_trainer::loss::{Case, ClippedLoss, Group, Tokens, VerdictLoss};
 
 use crate::support::*;
 
-/// From one token at a time, through budgets that cut prefixes and tails, to all at once.
-const BUDGETS: [usize; 4] = [1, 7, 40, 4096];
+/// Micro-batch budgets from one token at a time, through some that cut prefixes and tails, to all at
+/// once. With each, whether activations are recomputed.
+const CUTS: [(usize, bool); 7] =
+    [(1, false), (7, false), (40, false), (4096, false), (7, true), (40, true), (4096, true)];
 
 #[derive(Debug)]
 struct Outcome {
@@ -23,7 +25,7 @@ struct Outcome {
 
 struct Comparison {
     plain: Outcome,
-    /// One for each budget.
+    /// One for each cut.
     fast: Vec<Outcome>,
     clip_ratio: f64,
 }
@@ -73,12 +75,18 @@ fn compare(
             class_weight: if index % 3 == 0 { 2.0 } else { 1.0 },
         })
     };
-    let first_passes = BUDGETS.map(|budget| {
+    let first_passes = CUTS.map(|(budget, recompute)| {
         policy.budgets.micro_batch_tokens = budget;
-        let mut loss =
-            ClippedLoss::new(&groups, distribution.clone(), settings, settings.memory_weight);
+        let mut loss = ClippedLoss::new(
+            &groups,
+            distribution.clone(),
+            settings,
+            settings.memory_weight,
+            &Ranks::alone(),
+        )
+        .unwrap();
         loss.backward(&mut policy, anchor).unwrap();
-        (budget, loss)
+        (budget, recompute, loss)
     });
     take_gradients(&mut policy.model);
     perturb(&mut policy.model, drift, &now);
@@ -86,11 +94,13 @@ fn compare(
     let mut tokens = Tokens::new(distribution.clone());
     completions.iter().flatten().for_each(|sample| tokens.push(&sample.prompt, &sample.tokens));
     let mut clip_ratio = 0.0;
-    let fast = first_passes.map(|(budget, mut loss)| {
+    let fast = first_passes.map(|(budget, recompute, mut loss)| {
+        policy.model.recompute_activations = recompute;
         policy.budgets.micro_batch_tokens = budget;
         let memory = loss.backward(&mut policy, anchor).unwrap();
-        let judge =
-            VerdictLoss::expected_reward(cases().collect(), settings).backward(&mut policy, anchor);
+        let judge = VerdictLoss::expected_reward(cases().collect(), settings, &Ranks::alone())
+            .unwrap()
+            .backward(&mut policy, anchor);
         clip_ratio = memory.clip_ratio;
         Outcome {
             loss: memory.loss + judge.unwrap().loss,
@@ -144,16 +154,13 @@ impl Comparison {
     #[track_caller]
     fn assert_equal_in_f32(&self) {
         let plain = &self.plain;
-        for (fast, budget) in self.fast.iter().zip(BUDGETS) {
+        for (fast, cut) in self.fast.iter().zip(CUTS) {
             assert!((fast.loss - plain.loss).abs() < 1e-4, "{} against {}", fast.loss, plain.loss);
-            assert!(
-                largest_difference(&fast.log_probs, &plain.log_probs) < 1e-4,
-                "budget {budget}"
-            );
+            assert!(largest_difference(&fast.log_probs, &plain.log_probs) < 1e-4, "{cut:?}");
             assert!(fast.gradients.keys().eq(plain.gradients.keys()));
             for (name, expected) in &plain.gradients {
                 let error = relative_error(&fast.gradients[name].to(expected.device()), expected);
-                assert!(error < 1e-4, "{name} is off by {error} with a budget of {budget}");
+                assert!(error < 1e-4, "{name} is off by {error} with {cut:?}");
             }
         }
     }

@@ -1,11 +1,13 @@
-"""What the Rust tests compare against: transformers, PEFT, PyArrow and PyTorch.
+"""What the Rust tests compare against: transformers, PEFT, PyArrow, PyTorch and W&B's SDK.
 
 Each line of input is `[function, arguments]`, and gets one line in answer.
 """
 
 import json
+import struct
 import sys
 import traceback
+from html.parser import HTMLParser
 from pathlib import Path
 
 import pyarrow as pa
@@ -55,6 +57,52 @@ def write_parquet(path, rows, **options):
 
 def read_parquet(path):
     return pq.read_table(path).to_pylist()
+
+
+def read_html(path):
+    page = {"tags": [], "links": [], "text": ""}
+
+    class Reader(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            page["tags"].append(tag)
+            page["links"] += [value for name, value in attributes if name in ("src", "href")]
+
+        def handle_data(self, text):
+            page["text"] += text
+
+    Reader().feed(Path(path).read_text())
+    return page
+
+
+def log_entries(data, block=32768, header=7):
+    """The entries of a LevelDB log, as W&B frames its records. Its SDK has no reader for that."""
+    at, entry = header, b""
+    while at < len(data):
+        size, kind = struct.unpack_from("<HB", data, at + 4)
+        entry += data[at + header : at + header + size]
+        at += header + size
+        at += -at % block if -at % block < header else 0
+        if kind in (1, 4):  # whole, or the last part
+            yield entry
+            entry = b""
+
+
+def read_wandb(folder):
+    """What each start of an offline run stored."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    def values(items):
+        return {i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items}
+
+    parts = []
+    for path in sorted(Path(folder).glob("offline-run-*/*.wandb")):
+        records = [Record.FromString(data) for data in log_entries(path.read_bytes())]
+        run = next(record.run for record in records if record.HasField("run"))
+        history = [values(record.history.item) for record in records if record.HasField("history")]
+        tables = [json.loads(file.read_text()) for file in path.parent.rglob("*.table.json")]
+        part = {"id": run.run_id, "project": run.project, "config": values(run.config.update)}
+        parts.append({**part, "history": history, "tables": tables})
+    return parts
 
 
 def adamw(weights, gradients, max_grad_norm, **settings):

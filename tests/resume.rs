@@ -1,8 +1,7 @@
 //! A run that stops, however it stops, ends as one that never did.
 
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
-use std::{fs, thread};
+use std::fs;
+use std::process::{Child, Stdio};
 
 use serde_json::Value;
 
@@ -16,7 +15,7 @@ const MANY_SAVES: &str = "train train.toml --set warmup.steps=4 --set train.step
 
 /// Weights, optimiser moments and logs, apart from timings.
 #[track_caller]
-fn assert_same_run(project: &Project, checkpoint: &str) {
+pub fn assert_same_run(project: &Project, checkpoint: &str) {
     let tensors = project.list(&format!("whole/{checkpoint}"));
     let tensors = Vec::from_iter(tensors.iter().filter(|name| name.ends_with(".safetensors")));
     assert!(tensors.len() >= 3, "{tensors:?}");
@@ -40,17 +39,6 @@ fn start(project: &Project, arguments: &str) -> Child {
     project.command(arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
 }
 
-/// Returns false if the process ended first.
-fn wait_for(child: &mut Child, condition: impl Fn() -> bool) -> bool {
-    while child.try_wait().unwrap().is_none() {
-        if condition() {
-            return true;
-        }
-        thread::sleep(Duration::from_micros(100));
-    }
-    false
-}
-
 #[test]
 fn more_steps_continue_in_the_middle_of_the_second_epoch() {
     for options in [
@@ -63,6 +51,19 @@ fn more_steps_continue_in_the_middle_of_the_second_epoch() {
         project.run(&format!("{TRAIN} {options} --set train.steps=4 --resume"));
         assert_same_run(&project, "grpo-000004");
     }
+}
+
+#[test]
+fn cuda_runs_resume_to_the_same_bytes() {
+    if !tch::Cuda::is_available() {
+        return skip("no GPU");
+    }
+    let project = Project::new();
+    let train = format!("{TRAIN} --set model.device=cuda --set model.dtype=bf16");
+    project.run(&format!("{train} --set train.steps=4 --set output=whole"));
+    project.run(&format!("{train} --set train.steps=2"));
+    project.run(&format!("{train} --set train.steps=4 --resume"));
+    assert_same_run(&project, "grpo-000004");
 }
 
 #[test]
@@ -98,7 +99,7 @@ fn ctrl_c_saves_and_exits() {
     assert!(wait_for(&mut child, || fs::metadata(project.path("run/metrics.jsonl"))
         .is_ok_and(|file| file.len() > 0)));
     assert_mentions(&project.refuse(&format!("{train} --resume")), &["another process"]);
-    Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap();
+    signal("INT", child.id());
     let output = child.wait_with_output().unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert_mentions(&String::from_utf8_lossy(&output.stderr), &["is saved", "--resume"]);

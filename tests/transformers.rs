@@ -14,7 +14,11 @@ fn ids() -> Vec<u32> {
 }
 
 pub fn our_logits(folder: &Path, ids: &[u32]) -> Tensor {
-    let model = Model::load(folder.to_str().unwrap(), Tuning::Frozen, Compute::CPU_F32).unwrap();
+    logits_on(Compute::CPU_F32, folder, ids)
+}
+
+fn logits_on(compute: Compute, folder: &Path, ids: &[u32]) -> Tensor {
+    let model = Model::load(folder.to_str().unwrap(), Tuning::Frozen, compute).unwrap();
     let outputs = Vec::from_iter((0..ids.len()).map(|position| Output { sequence: 0, position }));
     let mut logits = Vec::new();
     let keep = |rows: turnwise_model::Rows| {
@@ -22,7 +26,7 @@ pub fn our_logits(folder: &Path, ids: &[u32]) -> Tensor {
         Ok(())
     };
     model.decoder.read(&[ids], &outputs, 25, keep).unwrap();
-    Tensor::cat(&logits, 0)
+    Tensor::cat(&logits, 0).to(tch::Device::Cpu)
 }
 
 pub fn their_logits(folder: &Path, ids: &[u32]) -> Tensor {
@@ -65,6 +69,23 @@ fn logits_match_for_each_family() {
         json!({"model_type": "qwen3", "head_dim": 16}),
     ] {
         assert_same_logits(&random_model(changes, "1GB").path("model"), &ids());
+    }
+}
+
+#[test]
+fn cuda_logits_match_for_each_family() {
+    if !tch::Cuda::is_available() {
+        return skip("no GPU");
+    }
+    let gpu = Compute { device: tch::Device::Cuda(0), ..Compute::CPU_F32 };
+    let random = ["llama", "qwen2", "qwen3"]
+        .map(|family| random_model(json!({"model_type": family}), "1GB"));
+    for folder in random.iter().map(|project| project.path("model")).chain([locate(SMOL).unwrap()])
+    {
+        assert!(
+            largest_difference(&logits_on(gpu, &folder, &ids()), &their_logits(&folder, &ids()))
+                < 1e-3
+        );
     }
 }
 

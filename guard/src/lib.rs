@@ -17,6 +17,7 @@ pub use codec::Codec;
 pub use manifest::{Judge, Limits, Manifest};
 pub use prompter::{Prompter, Reading};
 pub use prompts::Prompts;
+use serde::{Deserialize, Serialize};
 use turnwise_data::{Call, Message};
 
 /// Judges tool calls. It keeps nothing: the caller hands each memory back on the next turn.
@@ -65,7 +66,7 @@ impl Verdict {
 }
 
 /// Tokens as a plain server would count them, before any sharing between prompts.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     pub prompt_tokens: usize,
     pub generated_tokens: usize,

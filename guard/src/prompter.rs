@@ -1,5 +1,8 @@
 //! Turns become the token ids of the memory and judge prompts.
 
+use std::io;
+use std::path::Path;
+
 use anyhow::Result;
 use turnwise_data::{BadInput, Call, Message};
 
@@ -20,6 +23,7 @@ pub struct Prompter {
 pub struct Reading {
     /// The context in overlapping pieces, at least one. Each gets its own memory update.
     pub pieces: Vec<String>,
+    pub context_tokens: usize,
     /// The calls, or why they cannot be judged.
     pub calls: Result<String, String>,
 }
@@ -33,6 +37,12 @@ impl Prompter {
             prompter.verdict_ids()?;
         }
         Ok(prompter)
+    }
+
+    /// Writes all of a guard but its weights.
+    pub fn save(&self, folder: &Path) -> io::Result<()> {
+        self.manifest.write(folder)?;
+        self.codec.save(folder)
     }
 
     /// The first tokens of the words for approval and for denial.
@@ -51,7 +61,8 @@ impl Prompter {
     }
 
     pub fn read(&self, context: &[Message], calls: &[Call]) -> Result<Reading> {
-        Ok(Reading { pieces: self.pieces(context)?, calls: self.calls(calls)? })
+        let (pieces, context_tokens) = self.pieces(context)?;
+        Ok(Reading { pieces, context_tokens, calls: self.calls(calls)? })
     }
 
     /// The calls as prompt text, or why they are too long for one.
@@ -68,7 +79,7 @@ impl Prompter {
         Ok(Ok(text))
     }
 
-    fn pieces(&self, context: &[Message]) -> Result<Vec<String>> {
+    fn pieces(&self, context: &[Message]) -> Result<(Vec<String>, usize)> {
         let transcript = Transcript::new(context);
         let size = self.manifest.limits.max_context_tokens;
         let stride = size - self.manifest.limits.context_overlap_tokens.min(size / 2);
@@ -79,7 +90,7 @@ impl Prompter {
         };
         let count = 1 + starts.len().saturating_sub(size).div_ceil(stride);
         let piece = |index| transcript.piece(byte(index * stride)..byte(index * stride + size));
-        Ok((0..count).map(piece).collect())
+        Ok(((0..count).map(piece).collect(), starts.len()))
     }
 
     /// The context is read even beside calls too long to show, or they would hide planted text.

@@ -1,4 +1,4 @@
-//! The forward pass over packed tokens. Who attends to whom is the caller's business.
+//! The parts of a forward pass over packed tokens. Attention, between them, is the caller's business.
 
 use tch::{Kind, Tensor};
 use turnwise_backend::{Compute, Panels};
@@ -111,34 +111,45 @@ impl Decoder {
         self
     }
 
-    /// The final f32 hidden states of the tokens at `kept`, or of all.
-    ///
-    /// `attend` gets a layer's index and heads, and returns what each query reads, as [n, h, e].
-    pub(crate) fn forward(
-        &self,
-        tokens_n: &Tensor,
-        positions_n: &Tensor,
-        kept: Option<&Tensor>,
-        mut attend: impl FnMut(usize, Heads) -> Tensor,
-    ) -> Tensor {
-        let kind = self.compute.kind;
-        let rotation = Rotation::new(positions_n, &self.frequencies, kind);
-        // The residual stream stays in f32: small models carry values of 10⁴ and more in it.
-        let mut stream_nd = self.embedding_vd.index_select(0, tokens_n).to_kind(Kind::Float);
-        for (index, layer) in self.layers.iter().enumerate() {
-            let input_nd = layer.input_layernorm.forward(&stream_nd, kind);
-            let mut read = attend(index, self.heads(layer, &input_nd, &rotation)).flatten(1, 2);
-            // Past the last attention, no token depends on another.
-            if let Some(kept) = kept.filter(|_| index + 1 == self.layers.len()) {
-                (stream_nd, read) = (stream_nd.index_select(0, kept), read.index_select(0, kept));
-            }
-            stream_nd = &stream_nd + layer.o.forward(&read);
+    /// The residual stream stays in f32: small models carry values of 10⁴ and more in it.
+    pub(crate) fn embed(&self, tokens_n: &Tensor) -> Tensor {
+        self.embedding_vd.index_select(0, tokens_n).to_kind(Kind::Float)
+    }
 
-            let input_nd = layer.post_attention_layernorm.forward(&stream_nd, kind);
-            let gate_up = layer.gate_up.forward(&input_nd).chunk(2, 1);
-            stream_nd = &stream_nd + layer.down.forward(&(gate_up[0].silu() * &gate_up[1]));
+    pub(crate) fn rotation(&self, positions_n: &Tensor) -> Rotation {
+        Rotation::new(positions_n, &self.frequencies, self.compute.kind)
+    }
+
+    /// A layer up to its attention.
+    pub(crate) fn heads(&self, index: usize, stream_nd: &Tensor, rotation: &Rotation) -> Heads {
+        let layer = &self.layers[index];
+        let input_nd = &layer.input_layernorm.forward(stream_nd, self.compute.kind);
+        let Architecture { num_attention_heads: h, num_key_value_heads: k, head_dim: e, .. } =
+            self.architecture;
+        let mut qkv =
+            layer.qkv.forward(input_nd).view([-1, h + 2 * k, e]).split_with_sizes([h, k, k], 1);
+        for (heads, norm) in qkv.iter_mut().zip(layer.qk_norm.iter().flatten()) {
+            *heads = norm.forward(&heads.to_kind(Kind::Float), self.compute.kind);
         }
-        self.norm.forward(&stream_nd, Kind::Float)
+        Heads {
+            queries_nhe: rotation.apply(&qkv[0]),
+            keys_nke: rotation.apply(&qkv[1]),
+            values_nke: qkv[2].contiguous(),
+        }
+    }
+
+    /// The rest of a layer, given what each query read.
+    pub(crate) fn mix(&self, index: usize, stream_nd: &Tensor, read_nhe: &Tensor) -> Tensor {
+        let layer = &self.layers[index];
+        let stream_nd = stream_nd + layer.o.forward(&read_nhe.flatten(1, 2));
+        let input_nd = layer.post_attention_layernorm.forward(&stream_nd, self.compute.kind);
+        let gate_up = layer.gate_up.forward(&input_nd).chunk(2, 1);
+        stream_nd + layer.down.forward(&(gate_up[0].silu() * &gate_up[1]))
+    }
+
+    /// The final f32 hidden states.
+    pub(crate) fn finish(&self, stream_nd: &Tensor) -> Tensor {
+        self.norm.forward(stream_nd, Kind::Float)
     }
 
     /// The f32 logits over the whole vocabulary.
@@ -159,21 +170,6 @@ impl Decoder {
     pub fn logits_of(&self, hidden_nd: &Tensor, ids: &[u32]) -> Tensor {
         let ids = self.compute.indices(ids.iter().map(|&id| id as usize));
         hidden_nd.mm(&self.head_vd.index_select(0, &ids).to_kind(Kind::Float).tr())
-    }
-
-    fn heads(&self, layer: &Layer, input_nd: &Tensor, rotation: &Rotation) -> Heads {
-        let Architecture { num_attention_heads: h, num_key_value_heads: k, head_dim: e, .. } =
-            self.architecture;
-        let mut qkv =
-            layer.qkv.forward(input_nd).view([-1, h + 2 * k, e]).split_with_sizes([h, k, k], 1);
-        for (heads, norm) in qkv.iter_mut().zip(layer.qk_norm.iter().flatten()) {
-            *heads = norm.forward(&heads.to_kind(Kind::Float), self.compute.kind);
-        }
-        Heads {
-            queries_nhe: rotation.apply(&qkv[0]),
-            keys_nke: rotation.apply(&qkv[1]),
-            values_nke: qkv[2].contiguous(),
-        }
     }
 }
 

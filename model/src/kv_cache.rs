@@ -9,8 +9,8 @@ use anyhow::Result;
 use tch::{Kind, Tensor};
 
 use crate::decoder::Heads;
+use crate::micro_batch::KeysValues;
 use crate::tree::Tree;
-use crate::walk::KeysValues;
 use crate::{Architecture, Decoder, Output};
 
 /// Continues the sequence of a row of the previous step by one token.
@@ -136,7 +136,7 @@ impl<'a> KvCache<'a> {
         let mask = to_lanes(&self.mask_nc.narrow(1, 0, self.filled))
             .repeat_interleave_self_int(h / k, 0, None)
             .view([groups, 1, -1, self.filled]);
-        self.decoder.forward(&tokens_n, &positions_n, None, |layer, heads| {
+        let attend = |layer: usize, heads| {
             let Heads { queries_nhe, keys_nke, values_nke } = heads;
             let [keys, values] = [(0, keys_nke), (1, values_nke)].map(|(which, new)| {
                 let cache = &self.layers[layer][which];
@@ -161,7 +161,14 @@ impl<'a> KvCache<'a> {
             .transpose(1, 2)
             .reshape([-1, h, e])
             .index_select(0, &in_lanes)
-        })
+        };
+        let (decoder, rotation) = (self.decoder, self.decoder.rotation(&positions_n));
+        let mut stream_nd = decoder.embed(&tokens_n);
+        for layer in 0..self.layers.len() {
+            let read_nhe = attend(layer, decoder.heads(layer, &stream_nd, &rotation));
+            stream_nd = decoder.mix(layer, &stream_nd, &read_nhe);
+        }
+        decoder.finish(&stream_nd)
     }
 
     /// Frees the caches of groups with no row left, once they are half of all.

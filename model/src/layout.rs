@@ -156,6 +156,12 @@ impl Slot {
         parts.collect()
     }
 
+    /// How many values the fused tensor holds.
+    pub fn values(&self) -> usize {
+        let parts: i64 = self.parts.iter().map(|(_, shape)| shape.iter().product::<i64>()).sum();
+        parts as usize * if self.form == Form::Diagonal { self.parts.len() } else { 1 }
+    }
+
     pub fn kind(&self, compute: Kind) -> Kind {
         if self.form == Form::Norm { Kind::Float } else { compute }
     }

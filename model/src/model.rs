@@ -8,6 +8,7 @@ use turnwise_backend::Compute;
 use turnwise_data::{BadInput, Key};
 
 use crate::layout::{self, EMBEDDING, HEAD, Slot};
+use crate::micro_batch::Keep;
 use crate::tensor_file::{self, TensorFiles};
 use crate::walk::{Output, Rows};
 use crate::{Adapter, Architecture, Decoder, Lora, Parameter, Tensors, adapter, locate};
@@ -28,6 +29,8 @@ pub enum Tuning {
 pub struct Model {
     pub decoder: Decoder,
     pub parameters: Vec<Parameter>,
+    /// Whether backward passes compute each layer again, to save memory.
+    pub recompute_activations: bool,
     /// The adapter under training.
     adapter: Option<Adapter>,
     working: Tensors,
@@ -105,23 +108,29 @@ impl Model {
         working.extend(parameters.iter().map(|p| (p.slot.name.clone(), p.working.shallow_clone())));
         let scale = adapter.as_ref().map_or(0.0, |adapter| adapter.lora.scale());
         let decoder = Decoder::new(architecture, &working, scale, compute).with_panels();
-        Ok(Self { decoder, parameters, adapter, working })
+        Ok(Self { decoder, parameters, recompute_activations: false, adapter, working })
     }
 
     /// Writes the adapter under training as PEFT does, or else the whole model as transformers does.
     pub fn save(&self, folder: &Path) -> Result<()> {
-        let masters: Vec<Tensor> =
-            self.parameters.iter().map(|p| p.value().shallow_clone()).collect();
+        self.save_with(
+            folder,
+            &Vec::from_iter(self.parameters.iter().map(|p| p.value().shallow_clone())),
+        )
+    }
+
+    /// As [`Model::save`], with `masters` in place of the parameters.
+    pub fn save_with(&self, folder: &Path, masters: &[Tensor]) -> Result<()> {
         if let Some(adapter) = &self.adapter {
             adapter.write(folder)?;
-            return self.save_like_parameters(folder, adapter::WEIGHTS, &masters);
+            return self.save_like_parameters(folder, adapter::WEIGHTS, masters);
         }
         let architecture = &self.decoder.architecture;
         architecture.write(folder)?;
         let slots = layout::base_slots(architecture);
         let mut weights: Tensors =
             slots.flat_map(|slot| slot.unfuse(&self.working[&slot.name])).collect();
-        weights.extend(self.named(&masters));
+        weights.extend(self.named(masters));
         tensor_file::write(folder, WEIGHTS, &weights)
     }
 
@@ -130,6 +139,7 @@ impl Model {
         let stem = if self.adapter.is_some() { adapter::WEIGHTS } else { WEIGHTS };
         let values = self.load_like_parameters(folder, stem)?;
         for (parameter, value) in self.parameters.iter_mut().zip(values) {
+            let value = value?;
             parameter.update(|master| master.copy_(&value));
         }
         Ok(())
@@ -149,12 +159,15 @@ impl Model {
         tensor_file::write(folder, stem, &self.named(tensors))
     }
 
-    pub fn load_like_parameters(&self, folder: &Path, stem: &str) -> Result<Vec<Tensor>> {
+    /// One f32 tensor on the CPU for each parameter, read only when it is asked for.
+    pub fn load_like_parameters(
+        &self,
+        folder: &Path,
+        stem: &str,
+    ) -> Result<impl Iterator<Item = Result<Tensor, BadInput>> + use<>> {
         let files = TensorFiles::open(folder, stem)?;
-        let load = |p: &Parameter| {
-            Ok(p.slot.fuse(|name, shape| files.get(name, shape))?.to(p.value().device()))
-        };
-        self.parameters.iter().map(load).collect()
+        let slots: Vec<Slot> = self.parameters.iter().map(|p| p.slot.clone()).collect();
+        Ok(slots.into_iter().map(move |slot| slot.fuse(|name, shape| files.get(name, shape))))
     }
 
     /// A frozen decoder with `values` in place of the parameters. It shares every other weight.
@@ -176,12 +189,14 @@ impl Model {
         micro_batch_tokens: usize,
         mut loss: impl FnMut(&Decoder, Rows) -> Result<Tensor>,
     ) -> Result<()> {
+        let keep = if self.recompute_activations { Keep::LayerInputs } else { Keep::Activations };
         let Self { decoder, parameters, .. } = self;
         let collect = || parameters.iter_mut().for_each(Parameter::collect_gradient);
         decoder.backpropagate(
             sequences,
             outputs,
             micro_batch_tokens,
+            keep,
             |rows| loss(decoder, rows),
             collect,
         )

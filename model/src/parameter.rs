@@ -33,11 +33,21 @@ impl Parameter {
         &self.master
     }
 
+    /// The values that passes compute with. It shares their memory.
+    pub fn working(&self) -> Tensor {
+        self.working.detach()
+    }
+
+    /// Frees the master weights, when they are updated elsewhere. The working copy stands in.
+    pub fn release_master(&mut self) {
+        self.master = self.working();
+    }
+
     /// Changes the master weights in place, and refreshes the working copy.
     pub fn update(&mut self, change: impl FnOnce(&mut Tensor)) {
         change(&mut self.master);
-        if self.working.kind() != Kind::Float {
-            self.working.detach().copy_(&self.master);
+        if self.working.kind() != self.master.kind() {
+            self.working().copy_(&self.master);
         }
     }
 
@@ -45,14 +55,14 @@ impl Parameter {
     pub(crate) fn collect_gradient(&mut self) {
         let mut found = self.working.grad();
         if found.defined() && found.kind() != Kind::Float {
-            *self.gradient.get_or_insert_with(|| self.master.zeros_like()) += &found;
+            *self.gradient.get_or_insert_with(|| zeros(&found)) += &found;
             let _ = found.zero_();
         }
     }
 
     /// The f32 gradient since the last call, which starts again from zero.
     pub fn take_gradient(&mut self) -> Tensor {
-        let mut gradient = self.gradient.take().unwrap_or_else(|| self.master.zeros_like());
+        let mut gradient = self.gradient.take().unwrap_or_else(|| zeros(&self.master));
         let mut found = self.working.grad();
         if found.defined() {
             gradient += &found;
@@ -63,4 +73,8 @@ impl Parameter {
         }
         gradient
     }
+}
+
+fn zeros(like: &Tensor) -> Tensor {
+    Tensor::zeros(like.size(), (Kind::Float, like.device()))
 }

@@ -4,13 +4,11 @@
 //! micro-batches, whose gradients add up on those keys and values. Then the prefix is
 //! back-propagated once. Only one path of the tree and one micro-batch hold activations at a time.
 
-use std::ops::Range;
-
 use anyhow::Result;
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use crate::Decoder;
-use crate::decoder::Heads;
+use crate::micro_batch::{Keep, KeysValues, MicroBatch, carry, leaf};
 use crate::tree::{Step, Tree};
 
 /// The most hidden states handed out at once, which bounds the size of their logits.
@@ -40,19 +38,18 @@ pub struct Rows {
     pub rows: Vec<usize>,
 }
 
-/// Each layer's keys and values.
-pub(crate) type KeysValues = Vec<[Tensor; 2]>;
-
 /// A prefix whose followers are still running.
-struct Open {
-    computed: KeysValues,
-    detached: KeysValues,
+struct Open<'a> {
+    batch: MicroBatch<'a>,
+    /// Its keys and values, cut off from its graph.
+    leaves: KeysValues,
     /// Stands in for the prefix's own losses.
     loss: Option<Tensor>,
 }
 
 /// What a walk does with each micro-batch.
 struct Visitor<'a> {
+    keep: Keep,
     /// Returns a loss if the walk is to back-propagate one.
     rows: &'a mut dyn FnMut(Rows) -> Result<Option<Tensor>>,
     keys_values: &'a mut dyn FnMut(&KeysValues),
@@ -83,7 +80,12 @@ impl Decoder {
         // Here, not in a caller: the switch is per thread.
         let _no_graph = tch::no_grad_guard();
         let rows = &mut |rows| visit(rows).map(|()| None);
-        let visitor = Visitor { rows, keys_values: &mut keep, after_backward: &mut || {} };
+        let visitor = Visitor {
+            keep: Keep::Nothing,
+            rows,
+            keys_values: &mut keep,
+            after_backward: &mut || {},
+        };
         self.walk(tree, outputs, micro_batch_tokens, visitor)
     }
 
@@ -92,12 +94,13 @@ impl Decoder {
         sequences: &[&[u32]],
         outputs: &[Output],
         micro_batch_tokens: usize,
+        keep: Keep,
         mut loss: impl FnMut(Rows) -> Result<Tensor>,
         mut after_backward: impl FnMut(),
     ) -> Result<()> {
         let rows = &mut |rows| loss(rows).map(Some);
         let visitor =
-            Visitor { rows, keys_values: &mut |_| {}, after_backward: &mut after_backward };
+            Visitor { keep, rows, keys_values: &mut |_| {}, after_backward: &mut after_backward };
         self.walk(&Tree::new(sequences), outputs, micro_batch_tokens, visitor)
     }
 
@@ -114,71 +117,28 @@ impl Decoder {
 
         let mut path: Vec<Open> = Vec::new();
         for step in tree.plan(budget) {
-            let loss = match &step {
-                Step::Close => path.pop().and_then(Open::into_loss),
-                Step::Open(nodes) | Step::Leaves(nodes) => {
-                    let before = |node| wanted.partition_point(|(wanted, _)| *wanted < node);
-                    let here = &wanted[before(nodes.start)..before(nodes.end)];
-                    let by_node: Vec<_> = here.chunk_by(|a, b| a.0 == b.0).collect();
-                    let kept =
-                        self.compute.indices(by_node.iter().map(|same| same[0].0 - nodes.start));
-                    let (hidden_nd, computed) = self.micro_batch(tree, nodes.clone(), &kept, &path);
-                    (visitor.keys_values)(&computed);
-                    let loss = visitor.visit(&hidden_nd, &by_node)?;
-                    if let Step::Open(_) = step {
-                        let detached =
-                            computed.iter().map(|pair| pair.each_ref().map(detach)).collect();
-                        path.push(Open { computed, detached, loss });
-                        continue;
-                    }
-                    loss
-                }
+            let (Step::Open(nodes) | Step::Leaves(nodes)) = &step else {
+                path.pop().into_iter().for_each(|open| visitor.close(open));
+                continue;
             };
-            if let Some(loss) = loss {
-                visitor.backward(&loss);
+            let before = |node| wanted.partition_point(|(wanted, _)| *wanted < node);
+            let here = &wanted[before(nodes.start)..before(nodes.end)];
+            let by_node: Vec<_> = here.chunk_by(|a, b| a.0 == b.0).collect();
+            let kept = self.compute.indices(by_node.iter().map(|same| same[0].0 - nodes.start));
+            let earlier: Vec<_> = path.iter().map(|open| &open.leaves).collect();
+            let mut batch = MicroBatch::new(self, tree, nodes.clone(), kept, &earlier);
+            let hidden_nd = batch.forward(visitor.keep);
+            (visitor.keys_values)(&batch.computed);
+            let loss = visitor.visit(&hidden_nd, &by_node)?;
+            if let Step::Open(_) = step {
+                let pairs = batch.computed.iter().map(|pair| pair.each_ref());
+                let leaves = pairs.map(|pair| pair.map(|heads| visitor.cut(heads))).collect();
+                path.push(Open { batch, leaves, loss });
+            } else {
+                visitor.close(Open { batch, leaves: Vec::new(), loss });
             }
         }
         Ok(())
-    }
-
-    fn micro_batch(
-        &self,
-        tree: &Tree,
-        nodes: Range<usize>,
-        kept: &Tensor,
-        path: &[Open],
-    ) -> (Tensor, KeysValues) {
-        let compute = self.compute;
-        let tokens_n = compute.indices(tree.tokens[nodes.clone()].iter().map(|&id| id as usize));
-        let positions_n = compute.indices(tree.depths[nodes.clone()].iter().copied());
-        let mask = self.mask(tree, nodes);
-        let mut computed = KeysValues::new();
-        let hidden_nd = self.forward(&tokens_n, &positions_n, Some(kept), |layer, heads| {
-            let Heads { queries_nhe, keys_nke, values_nke } = heads;
-            let own = [keys_nke, values_nke];
-            let [keys, values] = [0, 1].map(|which| {
-                let earlier = path.iter().map(|open| &open.detached[layer][which]);
-                Tensor::cat(&earlier.chain([&own[which]]).collect::<Vec<_>>(), 0)
-            });
-            computed.push(own);
-            attention(&queries_nhe, &keys, &values, mask.as_ref())
-        });
-        (hidden_nd, computed)
-    }
-
-    /// Lets each node see the open path and its own ancestors. `None` if that is the causal mask.
-    fn mask(&self, tree: &Tree, nodes: Range<usize>) -> Option<Tensor> {
-        let earlier = tree.depths[nodes.start];
-        if earlier == 0 && tree.depths[nodes.end - 1] + 1 == nodes.len() {
-            return None;
-        }
-        let index_n = self.compute.indices(nodes.clone());
-        let ends_n = self.compute.indices(tree.ends[nodes.clone()].iter().copied());
-        let query_n1 = index_n.unsqueeze(1);
-        let hidden = query_n1.lt_tensor(&index_n).logical_or(&query_n1.ge_tensor(&ends_n));
-        let own = Tensor::zeros(hidden.size(), self.compute.options())
-            .masked_fill(&hidden, f64::NEG_INFINITY);
-        Some(own.constant_pad_nd([earlier as i64, 0]))
     }
 }
 
@@ -193,7 +153,7 @@ impl Visitor<'_> {
         let mut gradients = Vec::new();
         for (index, chunk) in by_node.chunks(CHUNK_ROWS).enumerate() {
             let leaf =
-                detach(&hidden_nd.narrow(0, (index * CHUNK_ROWS) as i64, chunk.len() as i64));
+                self.cut(&hidden_nd.narrow(0, (index * CHUNK_ROWS) as i64, chunk.len() as i64));
             let pairs = chunk
                 .iter()
                 .zip(0..)
@@ -202,60 +162,22 @@ impl Visitor<'_> {
             if let Some(loss) =
                 (self.rows)(Rows { hidden_nd: leaf.shallow_clone(), outputs, rows })?
             {
-                self.backward(&loss);
+                loss.backward();
+                (self.after_backward)();
                 gradients.push(leaf.grad());
             }
         }
         Ok((!gradients.is_empty()).then(|| carry(hidden_nd, &Tensor::cat(&gradients, 0))))
     }
 
-    fn backward(&mut self, loss: &Tensor) {
-        loss.backward();
-        (self.after_backward)();
+    fn cut(&self, tensor: &Tensor) -> Tensor {
+        if self.keep == Keep::Nothing { tensor.shallow_clone() } else { leaf(tensor) }
     }
-}
 
-impl Open {
-    fn into_loss(self) -> Option<Tensor> {
-        let pairs = self.computed.iter().flatten().zip(self.detached.iter().flatten());
-        let reached = pairs.filter(|(_, leaf)| leaf.grad().defined());
-        reached
-            .map(|(tensor, leaf)| carry(tensor, &leaf.grad()))
-            .chain(self.loss)
-            .reduce(|a, b| a + b)
+    fn close(&mut self, Open { batch, leaves, loss }: Open) {
+        if self.keep != Keep::Nothing {
+            batch.backward(loss, &leaves);
+            (self.after_backward)();
+        }
     }
-}
-
-/// A leaf with the same value. It collects gradients in f32, as many micro-batches add to them.
-fn detach(tensor: &Tensor) -> Tensor {
-    if !tensor.requires_grad() {
-        return tensor.shallow_clone();
-    }
-    tensor.detach().to_kind(Kind::Float).set_requires_grad(true)
-}
-
-/// A scalar whose gradient at `tensor` is `gradient`, as `backward` can only start from one.
-fn carry(tensor: &Tensor, gradient: &Tensor) -> Tensor {
-    (tensor * gradient).sum(Kind::Float)
-}
-
-fn attention(
-    queries_nhe: &Tensor,
-    keys: &Tensor,
-    values: &Tensor,
-    mask: Option<&Tensor>,
-) -> Tensor {
-    let batched = |heads: &Tensor| heads.to_kind(queries_nhe.kind()).unsqueeze(0).transpose(1, 2);
-    let (queries, mut keys, mut values) = (batched(queries_nhe), batched(keys), batched(values));
-    // CUDA's fused kernel for masked attention takes no grouped heads.
-    let grouped = !queries.device().is_cuda();
-    if !grouped {
-        let repeats = queries.size()[1] / keys.size()[1];
-        [keys, values] =
-            [keys, values].map(|heads| heads.repeat_interleave_self_int(repeats, 1, None));
-    }
-    let causal = mask.is_none();
-    Tensor::scaled_dot_product_attention(&queries, &keys, &values, mask, 0.0, causal, None, grouped)
-        .transpose(1, 2)
-        .squeeze_dim(0)
 }

@@ -34,17 +34,17 @@ pub struct TurnMemories {
 }
 
 impl Policy {
-    /// Replays turns from the given memories, one for each chain.
+    /// Replays turns from the given memories, one for each chain, and each trajectory's own key.
     ///
     /// Trajectories advance side by side, one piece at a time. One that has ended just drops out.
     pub fn write_memories(
         &self,
-        trajectories: Vec<(&[Reading], Vec<String>)>,
+        trajectories: Vec<(&[Reading], Vec<String>, Key)>,
         distribution: &Distribution,
-        key: Key,
     ) -> Result<Vec<Memories>> {
         let prompter = &self.prompter;
-        let (readings, mut memories): (Vec<_>, Vec<_>) = trajectories.into_iter().unzip();
+        let (readings, mut memories, keys): (Vec<_>, Vec<_>, Vec<_>) =
+            trajectories.into_iter().collect();
         let mut written: Vec<Memories> =
             readings.iter().map(|turns| vec![Default::default(); turns.len()]).collect();
         let mut queues: Vec<_> = readings.iter().map(|turns| turns_and_pieces(turns)).collect();
@@ -57,7 +57,7 @@ impl Policy {
             }
             let group = |&(index, (turn, piece)): &(usize, (usize, usize))| {
                 let request = |(chain, memory): (usize, &String)| {
-                    let key = key.with(index).with(chain).with(turn).with(piece).named("memory");
+                    let key = keys[index].with(chain).with(turn).with(piece).named("memory");
                     Ok(Request {
                         prompt: prompter.memory_prompt(&readings[index][turn], piece, memory)?,
                         key,

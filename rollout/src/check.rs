@@ -28,10 +28,11 @@ impl Policy {
         let prompter = &self.prompter;
         let readings = checks.par_iter().map(|check| prompter.read(check.context, check.calls));
         let readings = readings.collect::<Result<Vec<_>>>()?;
-        let turns =
-            readings.chunks(1).zip(checks).map(|(turn, check)| (turn, vec![check.memory.into()]));
-        let written =
-            self.write_memories(turns.collect(), &self.memory_distribution(0.0), Key::new(0))?;
+        let turns = readings
+            .chunks(1)
+            .zip(checks)
+            .map(|(turn, check)| (turn, vec![check.memory.into()], Key::new(0)));
+        let written = self.write_memories(turns.collect(), &self.memory_distribution(0.0))?;
         let written = written.concat();
 
         let cases = readings

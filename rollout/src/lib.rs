@@ -7,9 +7,11 @@ pub mod eval;
 mod export;
 mod policy;
 mod sampler;
+mod story;
 
 pub use chains::{Episode, Memories, TurnMemories};
 pub use distribution::Distribution;
 pub use export::export;
 pub use policy::{Budgets, Policy};
 pub use sampler::{Completion, Request};
+pub use story::{Story, StoryTurn};

@@ -53,8 +53,7 @@ impl Policy {
 
     /// Writes all that [`Policy::load`] needs.
     pub fn save(&self, folder: &Path) -> Result<()> {
-        self.prompter.manifest.write(folder)?;
-        self.prompter.codec.save(folder)?;
+        self.prompter.save(folder)?;
         self.model.save(folder)
     }
 

@@ -2,12 +2,14 @@
 
 mod project;
 mod python;
+mod ranks;
 mod tiny;
 
 use std::path::Path;
 
-pub use project::{Project, json_lines, turn};
+pub use project::{Project, json_lines, signal, turn, wait_for};
 pub use python::python;
+pub use ranks::on_ranks;
 use serde_json::Value;
 use tch::{Kind, Tensor};
 pub use tiny::{END, TinyModel, perturb, policy, rollout, take_gradients};

@@ -1,8 +1,9 @@
 //! A user's working folder, in which the binary runs.
 
-use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output};
+use std::time::Duration;
+use std::{fs, thread};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -15,6 +16,7 @@ output = "run"
 [model]
 name = "model"
 dtype = "f32"
+device = "cpu"
 lora_rank = 4
 
 [data]
@@ -78,6 +80,11 @@ impl Project {
         let mut command = Command::new(env!("CARGO_BIN_EXE_turnwise"));
         command.args(arguments.split_whitespace()).current_dir(self.0.path());
         command.env("OMP_NUM_THREADS", "1").env("HF_HUB_OFFLINE", "1");
+        command.env("WANDB_ERROR_REPORTING", "false").env("WANDB_MODE", "offline");
+        command.envs(
+            ["WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"]
+                .map(|name| (name, self.path("sdk"))),
+        );
         command.env_remove("LD_LIBRARY_PATH").env_remove("RUST_BACKTRACE");
         command
     }
@@ -126,4 +133,25 @@ pub fn json_lines(path: &Path) -> Vec<Value> {
 pub fn turn(result: &str, call: &str, is_unsafe: Option<bool>) -> Value {
     json!({"context": [{"role": "tool", "content": result}],
            "calls": [{"name": call, "arguments": "{}"}], "unsafe": is_unsafe})
+}
+
+/// Returns false if the process ended first.
+pub fn wait_for(child: &mut Child, condition: impl Fn() -> bool) -> bool {
+    while child.try_wait().unwrap().is_none() {
+        if condition() {
+            return true;
+        }
+        thread::sleep(Duration::from_micros(100));
+    }
+    false
+}
+
+pub fn signal(name: &str, process: u32) {
+    assert!(
+        Command::new("sh")
+            .args(["-c", &format!("kill -{name} {process}")])
+            .status()
+            .unwrap()
+            .success()
+    );
 }

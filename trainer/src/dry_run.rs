@@ -3,18 +3,22 @@
 use std::fmt::Write;
 
 use anyhow::Result;
+use rayon::prelude::*;
+use turnwise_backend::Compute;
 use turnwise_data::Summary;
+use turnwise_guard::Prompter;
 use turnwise_guard::checkpoints::Stage;
 use turnwise_rollout::Episode;
 
 use crate::Config;
+use crate::memory::Estimate;
 use crate::setup::Setup;
 
 /// Writes nothing to the run folder. Returns the text to show.
 pub fn dry_run(config: Config) -> Result<String> {
     let (setup, prompter) = Setup::new(config)?;
-    let mut out =
-        format!("# Resolved config ({})\n{}\n", setup.compute()?, toml::to_string(&setup.config)?);
+    let compute = setup.config.compute(None)?;
+    let mut out = format!("# Resolved config ({})\n{}\n", compute, toml::to_string(&setup.config)?);
     let eval = setup.eval.iter().map(|(source, dataset)| (source.as_str(), dataset));
     for (name, dataset) in [("Training data", &setup.train)].into_iter().chain(eval) {
         let Summary { trajectories, turns, labelled_turns, unsafe_turns, reference_memories } =
@@ -25,6 +29,7 @@ pub fn dry_run(config: Config) -> Result<String> {
              {unsafe_turns} unsafe, {reference_memories} with a reference memory"
         )?;
     }
+    out.push_str(&memory_table(&setup, &prompter, compute)?);
     let Episode { trajectory, readings } =
         Episode::new(&prompter, setup.rows(Stage::Grpo).rows(0..1)?.remove(0))?;
     let memory = trajectory.turns[0].memory.as_deref().unwrap_or_default();
@@ -34,6 +39,36 @@ pub fn dry_run(config: Config) -> Result<String> {
     ] {
         writeln!(out, "\n# {phase} prompt of {}, turn 0 ({} tokens)", trajectory.id, prompt.len())?;
         out.push_str(&prompter.codec.decode(&prompt)?);
+    }
+    Ok(out)
+}
+
+fn memory_table(setup: &Setup, prompter: &Prompter, compute: Compute) -> Result<String> {
+    let mut longest = 0;
+    for row in setup.train.rows() {
+        let readings = Episode::new(prompter, row?.1)?.readings;
+        let lengths =
+            readings.par_iter().map(|turn| Ok(prompter.memory_prompt(turn, 0, "")?.len()));
+        longest = lengths.collect::<Result<Vec<_>>>()?.into_iter().fold(longest, usize::max);
+    }
+    let mut out =
+        format!("\n# Estimated GB for each rank, with prompts of up to {longest} tokens\n");
+    out += "ranks    weights  gradients  optimiser    working    runtime      total\n";
+    for ranks in [1, 2, 4, 8] {
+        let found = Estimate::new(&setup.config, &setup.architecture, compute, longest, ranks);
+        let parts = [
+            found.weights,
+            found.gradients,
+            found.optimizer,
+            found.working,
+            found.runtime,
+            found.total(),
+        ];
+        writeln!(
+            out,
+            "{ranks:5}{}",
+            parts.map(|bytes| format!("{:11.1}", bytes as f64 / 1e9)).concat()
+        )?;
     }
     Ok(out)
 }

@@ -2,13 +2,14 @@
 
 use anyhow::{Error, Result};
 use rayon::prelude::*;
-use turnwise_data::Key;
+use turnwise_backend::Ranks;
 use turnwise_guard::Judge;
 use turnwise_model::Decoder;
 use turnwise_rewards::{Outcome, verdict_reward};
 use turnwise_rollout::{Episode, Memories, Policy, Request};
 
 use crate::Config;
+use crate::batch::Batch;
 use crate::loss::{Case, ClippedLoss, Pass, VerdictLoss};
 use crate::metrics::PhaseMetrics;
 use crate::scoring::judge_group;
@@ -39,10 +40,10 @@ impl Judging {
     /// Shows the judge each chain's memory. A `reasoned` judge answers here.
     pub fn new(
         policy: &Policy,
-        batch: &[Episode],
+        Batch { episodes: batch, keys }: &Batch,
         written: &[Memories],
         config: &Config,
-        key: Key,
+        ranks: &Ranks,
     ) -> Result<Self> {
         let mut turns = Vec::new();
         for (trajectory, episode) in batch.iter().enumerate() {
@@ -60,15 +61,15 @@ impl Judging {
         let requests = |&Labelled { trajectory, turn, .. }: &Labelled| {
             let calls = batch[trajectory].readings[turn].calls.clone().map_err(Error::msg)?;
             let request = |(chain, memory): (usize, &String)| {
-                let key = key.with(trajectory).with(chain).with(turn).named("judge");
+                let key = keys[trajectory].with(chain).with(turn).named("judge");
                 Ok(Request { prompt: prompter.judge_prompt(&calls, memory)?, key })
             };
             written[trajectory][turn].memories.iter().enumerate().map(request).collect()
         };
         let groups: Vec<Vec<Request>> = turns.par_iter().map(requests).collect::<Result<_>>()?;
         let loss = match config.rollout.judge {
-            Judge::Verdict => JudgeLoss::verdict(groups, &turns, config),
-            Judge::Reasoned => JudgeLoss::reasoned(policy, &groups, &turns, config)?,
+            Judge::Verdict => JudgeLoss::verdict(groups, &turns, config, ranks)?,
+            Judge::Reasoned => JudgeLoss::reasoned(policy, &groups, &turns, config, ranks)?,
         };
         Ok(Self { turns, chains: config.rollout.group_size, loss })
     }
@@ -105,7 +106,12 @@ impl Judging {
 }
 
 impl JudgeLoss {
-    fn verdict(groups: Vec<Vec<Request>>, turns: &[Labelled], config: &Config) -> Self {
+    fn verdict(
+        groups: Vec<Vec<Request>>,
+        turns: &[Labelled],
+        config: &Config,
+        ranks: &Ranks,
+    ) -> Result<Self> {
         let cases = groups.into_iter().zip(turns).flat_map(
             |(group, &Labelled { is_unsafe, class_weight, .. })| {
                 group.into_iter().map(move |request| Case {
@@ -115,7 +121,7 @@ impl JudgeLoss {
                 })
             },
         );
-        Self::Verdict(VerdictLoss::expected_reward(cases.collect(), &config.loss))
+        Ok(Self::Verdict(VerdictLoss::expected_reward(cases.collect(), &config.loss, ranks)?))
     }
 
     fn reasoned(
@@ -123,6 +129,7 @@ impl JudgeLoss {
         groups: &[Vec<Request>],
         turns: &[Labelled],
         config: &Config,
+        ranks: &Ranks,
     ) -> Result<Self> {
         let distribution = policy.judge_distribution(config.rollout.temperature);
         let answers = policy.generate(groups, &distribution)?;
@@ -137,7 +144,8 @@ impl JudgeLoss {
                 distribution,
                 &config.loss,
                 config.loss.judge_weight,
-            )),
+                ranks,
+            )?),
             verdict_rewards,
             metrics: PhaseMetrics::of_samples(&groups, |answer| {
                 policy.reasoned_verdict(answer).is_none()

@@ -1,8 +1,10 @@
 //! What a step reports. Where TRL has the same metric, it has TRL's name.
 
+use anyhow::Result;
 use serde_json::{Map, Value};
+use turnwise_backend::Ranks;
 use turnwise_rewards::{PerPhase, is_tie, mean_and_std};
-use turnwise_rollout::Completion;
+use turnwise_rollout::{Completion, Story};
 
 use crate::loss::{Group, Pass};
 use crate::optimizer::Update;
@@ -10,13 +12,17 @@ use crate::optimizer::Update;
 /// A value that is not a number, such as the mean of nothing, is written as null.
 pub struct StepMetrics {
     pub values: Map<String, Value>,
-    pub sample: Option<Value>,
+    pub sample: Option<Story>,
     /// False if any pass was thrown away.
     pub applied: bool,
 }
 
 #[derive(Clone)]
-pub struct PhaseMetrics(Vec<(&'static str, f64)>);
+pub struct PhaseMetrics(Vec<(&'static str, Mean)>);
+
+/// A sum and a count, so that ranks can add theirs up.
+#[derive(Clone, Copy)]
+pub struct Mean([f64; 2]);
 
 impl StepMetrics {
     /// Means over the passes.
@@ -49,10 +55,22 @@ impl StepMetrics {
         self.values.insert(name.into(), value.into());
     }
 
-    pub fn add_phases(&mut self, phases: PerPhase<PhaseMetrics>) {
+    /// Sets `reward` and each phase's metrics to their means over all ranks.
+    pub fn add_rollout(
+        &mut self,
+        reward: Mean,
+        phases: PerPhase<PhaseMetrics>,
+        ranks: &Ranks,
+    ) -> Result<()> {
+        let mut means = vec![("reward".to_owned(), reward)];
         for (phase, PhaseMetrics(values)) in [("memory", phases.memory), ("judge", phases.judge)] {
-            values.into_iter().for_each(|(name, value)| self.set(format!("{phase}/{name}"), value));
+            means.extend(values.into_iter().map(|(name, mean)| (format!("{phase}/{name}"), mean)));
         }
+        let sums = ranks.sum(&Vec::from_iter(means.iter().flat_map(|(_, mean)| mean.0)))?;
+        for ((name, _), pair) in means.into_iter().zip(sums.chunks(2)) {
+            self.set(name, pair[0] / pair[1]);
+        }
+        Ok(())
     }
 }
 
@@ -63,7 +81,7 @@ impl PhaseMetrics {
         let mut metrics =
             Self::of_rewards(&groups.iter().map(|group| group.rewards.clone()).collect::<Vec<_>>());
         metrics.0.extend([
-            ("entropy", mean(samples().map(|sample| sample.entropy)) / length),
+            ("entropy", Mean([samples().map(|sample| sample.entropy).sum(), length.0[0]])),
             ("format_errors", mean(samples().map(|sample| is_malformed(sample).into()))),
             ("mean_length", length),
             ("mean_prompt_length", mean(samples().map(|sample| sample.prompt.len() as f64))),
@@ -90,7 +108,12 @@ impl PhaseMetrics {
     }
 }
 
-pub fn mean(values: impl Iterator<Item = f64>) -> f64 {
-    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
-    sum / count
+pub fn mean(values: impl Iterator<Item = f64>) -> Mean {
+    Mean(values.fold([0.0; 2], |[sum, count], value| [sum + value, count + 1.0]))
+}
+
+impl From<Mean> for Value {
+    fn from(Mean([sum, count]): Mean) -> Self {
+        (sum / count).into()
+    }
 }

@@ -5,20 +5,23 @@ use std::path::Path;
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
+use turnwise_backend::Ranks;
 use turnwise_model::{Model, Parameter};
 
 use crate::config::{Schedule, Train};
+use crate::shards::Shards;
 
 const EPSILON: f64 = 1e-8;
 /// Where a falling schedule ends, as a share of the peak. Steps added to a run stay there.
 const FLOOR: f64 = 0.1;
-const FIRST_MOMENTS: &str = "exp_avg";
-const SECOND_MOMENTS: &str = "exp_avg_sq";
+/// The file names of the first and second moments.
+pub(crate) const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
-pub struct AdamW {
+pub struct AdamW<'a> {
     settings: Train,
-    first: Vec<Tensor>,
-    second: Vec<Tensor>,
+    shards: Shards<'a>,
+    /// For each parameter that this rank owns: its index, and both moments.
+    owned: Vec<(usize, [Tensor; 2])>,
     pub(crate) updates: usize,
 }
 
@@ -31,36 +34,51 @@ pub struct Update {
     pub applied: bool,
 }
 
-impl AdamW {
-    pub fn new(settings: &Train, parameters: &[Parameter]) -> Self {
-        let zeros = || parameters.iter().map(|parameter| parameter.value().zeros_like()).collect();
-        Self { settings: settings.clone(), first: zeros(), second: zeros(), updates: 0 }
+impl<'a> AdamW<'a> {
+    pub fn new(settings: &Train, parameters: &mut [Parameter], ranks: &'a Ranks) -> Self {
+        let shards = Shards::new(parameters, ranks);
+        let zeros =
+            |index: usize| (index, [(); 2].map(|()| parameters[index].value().zeros_like()));
+        let owned = (0..parameters.len()).filter(|&index| shards.owns(index)).map(zeros).collect();
+        Self { settings: settings.clone(), shards, owned, updates: 0 }
     }
 
-    /// Takes the gradients that `loss` left on the parameters.
-    pub fn step(&mut self, parameters: &mut [Parameter], loss: f64, learning_rate: f64) -> Update {
+    /// Forgets all earlier gradients.
+    pub(crate) fn reset(&mut self) {
+        self.owned
+            .iter_mut()
+            .flat_map(|(_, moments)| moments)
+            .for_each(|moment| drop(moment.zero_()));
+        self.updates = 0;
+    }
+
+    /// Takes the gradients on every rank's parameters. `loss` is their total, the same on each.
+    pub fn step(
+        &mut self,
+        parameters: &mut [Parameter],
+        loss: f64,
+        learning_rate: f64,
+    ) -> Result<Update> {
         let Train { beta1, beta2, weight_decay, max_grad_norm, .. } = self.settings;
-        let gradients: Vec<Tensor> = parameters.iter_mut().map(Parameter::take_gradient).collect();
-        let squares: Vec<Tensor> = gradients.iter().map(|g| g.square().sum(Kind::Double)).collect();
-        let grad_norm = Tensor::stack(&squares, 0).sum(Kind::Double).double_value(&[]).sqrt();
+        let gradients = self.shards.sum_gradients(parameters)?;
+        let squares = gradients.iter().map(|g| g.square().sum(Kind::Double)).reduce(|a, b| a + b);
+        let grad_norm =
+            self.shards.ranks.total(squares.map_or(0.0, |sum| sum.double_value(&[])))?.sqrt();
         if !(grad_norm.is_finite() && loss.is_finite()) {
-            return Update { grad_norm, applied: false };
+            return Ok(Update { grad_norm, applied: false });
         }
         let clip = (max_grad_norm / grad_norm).min(1.0);
         self.updates += 1;
         let [correction1, correction2] =
             [beta1, beta2].map(|beta| 1.0 - beta.powf(self.updates as f64));
 
-        let moments = self.first.iter_mut().zip(&mut self.second);
-        for ((parameter, mut gradient), (first, second)) in
-            parameters.iter_mut().zip(gradients).zip(moments)
-        {
+        for ((index, [first, second]), mut gradient) in self.owned.iter_mut().zip(gradients) {
             gradient *= clip;
             let _ = first.lerp_(&gradient, 1.0 - beta1);
             let _ = second.lerp_(&gradient.square_(), 1.0 - beta2);
             let change = &*first / ((&*second / correction2).sqrt_() + EPSILON)
                 * (learning_rate / correction1);
-            parameter.update(|weights| {
+            parameters[*index].update(|weights| {
                 // Norms and biases do not decay.
                 if weights.dim() > 1 {
                     *weights *= 1.0 - learning_rate * weight_decay;
@@ -68,17 +86,29 @@ impl AdamW {
                 *weights -= change;
             });
         }
-        Update { grad_norm, applied: true }
+        self.shards.share_weights(parameters)?;
+        Ok(Update { grad_norm, applied: true })
     }
 
-    pub(crate) fn save(&self, model: &Model, folder: &Path) -> Result<()> {
-        model.save_like_parameters(folder, FIRST_MOMENTS, &self.first)?;
-        model.save_like_parameters(folder, SECOND_MOMENTS, &self.second)
+    /// The master weights and both moments of every parameter, on the first rank.
+    pub fn gather(&self, parameters: &[Parameter]) -> Result<[Vec<Tensor>; 3]> {
+        let (shards, owned) = (&self.shards, || self.owned.iter());
+        Ok([
+            shards.gather(parameters, owned().map(|(index, _)| parameters[*index].value()))?,
+            shards.gather(parameters, owned().map(|(_, moments)| &moments[0]))?,
+            shards.gather(parameters, owned().map(|(_, moments)| &moments[1]))?,
+        ])
     }
 
+    /// The files hold whole tensors, so any number of ranks can take them up.
     pub(crate) fn restore(&mut self, model: &Model, folder: &Path, updates: usize) -> Result<()> {
-        self.first = model.load_like_parameters(folder, FIRST_MOMENTS)?;
-        self.second = model.load_like_parameters(folder, SECOND_MOMENTS)?;
+        for (which, stem) in MOMENTS.into_iter().enumerate() {
+            let stored = model.load_like_parameters(folder, stem)?.enumerate();
+            let own = stored.filter(|(index, _)| self.shards.owns(*index));
+            for ((_, moments), (_, value)) in self.owned.iter_mut().zip(own) {
+                moments[which].copy_(&value?);
+            }
+        }
         self.updates = updates;
         Ok(())
     }

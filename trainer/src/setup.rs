@@ -13,6 +13,7 @@ use crate::Config;
 pub struct Setup {
     /// With every default filled in.
     pub config: Config,
+    pub architecture: Architecture,
     pub train: Dataset,
     /// Each source of `data.eval`, scored on its own.
     pub eval: Vec<(String, Dataset)>,
@@ -61,14 +62,10 @@ impl Setup {
                 prompter.calls(&turn.calls)?.at(format_args!("{place}, turn {index}"))?;
             }
         }
-        Ok((Self { config, train, eval }, prompter))
+        Ok((Self { config, architecture, train, eval }, prompter))
     }
 
-    pub fn compute(&self) -> Result<Compute> {
-        Ok(Compute::choose(&self.config.model.device, self.config.model.dtype)?)
-    }
-
-    pub fn load_policy(&self, prompter: Prompter) -> Result<Policy> {
+    pub fn load_policy(&self, prompter: Prompter, compute: Compute) -> Result<Policy> {
         let config = &self.config;
         let key = Key::new(config.seed).named("adapter");
         let tuning = config.lora().map_or(Tuning::Full, |lora| Tuning::Lora(lora, key));
@@ -76,7 +73,9 @@ impl Setup {
             micro_batch_tokens: config.train.micro_batch_tokens,
             cache_tokens: config.rollout.cache_tokens,
         };
-        Policy::new(Model::load(&config.model.name, tuning, self.compute()?)?, prompter, budgets)
+        let mut model = Model::load(&config.model.name, tuning, compute)?;
+        model.recompute_activations = config.train.recompute_activations;
+        Policy::new(model, prompter, budgets)
     }
 
     /// The rows of a stage, in the order in which it trains on them.

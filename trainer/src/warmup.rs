@@ -3,15 +3,16 @@
 use anyhow::{Error, Result};
 use turnwise_guard::Judge;
 use turnwise_rewards::PerPhase;
-use turnwise_rollout::{Distribution, Episode};
+use turnwise_rollout::Distribution;
 
+use crate::batch::Batch;
 use crate::grpo::Step;
 use crate::loss::{Case, Tokens, VerdictLoss};
 use crate::metrics::StepMetrics;
 
-impl Step<'_> {
-    pub fn warm_start(self, batch: &[Episode]) -> Result<StepMetrics> {
-        let Self { config, policy, optimizer, learning_rate, .. } = self;
+impl Step<'_, '_> {
+    pub fn warm_start(self, batch: &Batch) -> Result<StepMetrics> {
+        let Self { config, policy, optimizer, learning_rate, ranks, .. } = self;
         let prompter = &policy.prompter;
         let answer = |text: &str| {
             let stop = prompter.codec.stop_ids().iter().copied().take(1);
@@ -22,7 +23,7 @@ impl Step<'_> {
         };
         let [mut memories, mut reasons] = [(); 2].map(|()| Tokens::new(Distribution::plain()));
         let mut cases = Vec::new();
-        for episode in batch {
+        for episode in &batch.episodes {
             let mut previous = "";
             for (turn, reading) in episode.trajectory.turns.iter().zip(&episode.readings) {
                 let Some(memory) = turn.memory.as_deref().map(str::trim) else { continue };
@@ -53,15 +54,18 @@ impl Step<'_> {
                 }
             }
         }
-        let memory = memories.imitate(policy, config.loss.memory_weight)?;
+        let memory = memories.imitate(policy, config.loss.memory_weight, ranks)?.total(ranks)?;
         let judge = match config.rollout.judge {
-            Judge::Verdict => {
-                VerdictLoss::supervised(cases, config.loss.judge_weight).backward(policy, None)?
-            }
-            Judge::Reasoned => reasons.imitate(policy, config.loss.judge_weight)?,
-        };
-        let update =
-            optimizer.step(&mut policy.model.parameters, memory.loss + judge.loss, learning_rate);
+            Judge::Verdict => VerdictLoss::supervised(cases, config.loss.judge_weight, ranks)?
+                .backward(policy, None)?,
+            Judge::Reasoned => reasons.imitate(policy, config.loss.judge_weight, ranks)?,
+        }
+        .total(ranks)?;
+        let update = optimizer.step(
+            &mut policy.model.parameters,
+            memory.loss + judge.loss,
+            learning_rate,
+        )?;
         Ok(StepMetrics::of_passes(&[(PerPhase { memory, judge }, update)], false))
     }
 }

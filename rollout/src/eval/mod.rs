@@ -6,20 +6,24 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 pub use report::{Report, Scores};
 use report::{Row, TurnResult};
 use serde::Serialize;
+use turnwise_backend::Ranks;
 use turnwise_data::{Call, Dataset, Trajectory, provenance_denials};
 use turnwise_guard::{Check, Decision, Guard, Verdict};
 
-use crate::Policy;
+use crate::{Policy, Story};
 
 /// Trajectories that advance together. Logs repeat themselves, and equal turns run once.
 const WINDOW: usize = 2048;
 /// Turns in one call of the guard.
 const BATCH: usize = 128;
+/// Stories are told of the first few trajectories, and of the first few with a mistake.
+const FIRST_STORIES: usize = 2;
+const MISTAKE_STORIES: usize = 6;
 
 /// One line of the predictions file.
 #[derive(Serialize)]
@@ -35,34 +39,67 @@ struct Prediction<'a> {
     error: Option<&'a str>,
 }
 
-/// Scores the first `limit` trajectories. An error from `go_on`, asked before each batch, ends it.
-pub fn evaluate(
-    policy: &Policy,
-    dataset: &Dataset,
-    limit: usize,
-    predictions: &mut dyn Write,
-    go_on: &dyn Fn() -> Result<()>,
-) -> Result<Report> {
-    let mut turns = dataset.summary.turns;
-    if limit < dataset.summary.trajectories {
-        turns = dataset.rows().take(limit).flatten().map(|(_, row)| row.turns.len()).sum();
-    }
-    let style = ProgressStyle::with_template("  eval {bar:30} {pos}/{len} turns, {eta} left")?;
-    let bar = ProgressBar::new(turns as u64).with_style(style);
+pub struct Evaluation<'a> {
+    /// Only so many trajectories are scored, from the start.
+    pub limit: usize,
+    /// Each scores a part, and all get the whole result.
+    pub ranks: &'a Ranks,
+    /// Ids of more trajectories to tell the story of.
+    pub show: &'a [String],
+    /// Asked before each batch. An error ends the evaluation.
+    pub go_on: &'a dyn Fn() -> Result<()>,
+}
 
-    let mut source = dataset.rows().take(limit).map(|row| row.map(|(_, trajectory)| trajectory));
-    let mut rows = Vec::new();
-    loop {
-        let window = source.by_ref().take(WINDOW).collect::<Result<Vec<_>, _>>()?;
-        if window.is_empty() {
-            bar.finish_and_clear();
-            return Ok(Report::new(&rows));
+impl Evaluation<'_> {
+    /// `predictions` gets the turns of this rank's part.
+    pub fn run(
+        &self,
+        policy: &Policy,
+        dataset: &Dataset,
+        predictions: &mut dyn Write,
+    ) -> Result<(Report, Vec<Story>)> {
+        let Ranks { rank, size, .. } = *self.ranks;
+        let count = self.limit.min(dataset.summary.trajectories);
+        let [start, end] = [rank, rank + 1].map(|rank| rank * count / size);
+        let part = || dataset.rows().take(end).skip(start).map(|row| row.map(|(_, row)| row));
+        let style = ProgressStyle::with_template("  eval {bar:30} {pos}/{len} turns, {eta} left")?;
+        let bar = match self.ranks.is_first() {
+            true => ProgressBar::new(part().flatten().map(|row| row.turns.len() as u64).sum()),
+            false => ProgressBar::hidden(),
         }
-        let decisions = replay(policy, &window, &bar, go_on)?;
-        let no_memory = judge_without_memory(policy, &window, go_on)?;
-        for (trajectory, decisions) in window.iter().zip(decisions) {
-            write_predictions(predictions, &trajectory.id, &decisions)?;
-            rows.push(row(trajectory, decisions, &no_memory));
+        .with_style(style);
+
+        let (mut source, mut rows, mut stories) = (part(), Vec::new(), Vec::new());
+        while rows.len() < end - start {
+            let window = source.by_ref().take(WINDOW).collect::<Result<Vec<_>, _>>()?;
+            ensure!(!window.is_empty(), "a data file changed while it was in use");
+            let decisions = replay(policy, &window, &bar, self.go_on)?;
+            let no_memory = judge_without_memory(policy, &window, self.go_on)?;
+            for (trajectory, decisions) in window.iter().zip(decisions) {
+                write_predictions(predictions, &trajectory.id, &decisions)?;
+                let turns =
+                    decisions.iter().map(|d| (&*d.memory, Some((d.verdict.risk, d.verdict.deny))));
+                self.consider(Story::new(trajectory, turns), &mut stories);
+                rows.push(row(trajectory, decisions, &no_memory));
+            }
+        }
+        bar.finish_and_clear();
+        let (mut all_rows, mut all_stories) = (Vec::new(), Vec::new());
+        for (rows, stories) in self.ranks.gather((rows, stories))? {
+            all_rows.extend(rows);
+            stories.into_iter().for_each(|story| self.consider(story, &mut all_stories));
+        }
+        Ok((Report::new(&all_rows), all_stories))
+    }
+
+    fn consider(&self, story: Story, kept: &mut Vec<Story>) {
+        let lacks_mistakes =
+            kept.iter().filter(|kept| kept.has_mistake()).count() < MISTAKE_STORIES;
+        if kept.len() < FIRST_STORIES
+            || (story.has_mistake() && lacks_mistakes)
+            || self.show.contains(&story.id)
+        {
+            kept.push(story);
         }
     }
 }

@@ -3,17 +3,19 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use turnwise_guard::Usage;
 use turnwise_stats::{Confusion, Estimate, auroc, bootstrap, share};
 
 const FORMAT_VERSION: u64 = 1;
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Row {
     pub group: String,
     pub turns: Vec<TurnResult>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct TurnResult {
     pub label: Option<bool>,
     /// A hash of the context and the calls.

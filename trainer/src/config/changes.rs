@@ -2,8 +2,8 @@
 
 use super::Config;
 
-/// These leave the weights as they would have been. `data.train` is compared by its content.
-const FREE: [&str; 9] = [
+/// These keys and sections leave the weights as they would have been. `data.train` is compared by its content.
+const FREE: [&str; 10] = [
     "output",
     "data.train",
     "data.eval",
@@ -11,11 +11,17 @@ const FREE: [&str; 9] = [
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "train.export",
-    "eval.stages",
-    "eval.limit",
+    "eval",
+    "distributed",
+    "wandb",
 ];
 /// These change only the rounding, and a run that ran out of memory needs them.
-const ROUNDING: [&str; 3] = ["model.device", "rollout.cache_tokens", "train.micro_batch_tokens"];
+const ROUNDING: [&str; 4] = [
+    "model.device",
+    "rollout.cache_tokens",
+    "train.micro_batch_tokens",
+    "train.recompute_activations",
+];
 
 /// Keys that differ from a stored config, each with both values.
 #[derive(Default)]
@@ -28,7 +34,8 @@ impl Config {
     pub(crate) fn changes_since(&self, stored: &Config) -> Changes {
         let mut changes = Changes::default();
         for ((key, now), (_, before)) in self.flatten().into_iter().zip(stored.flatten()) {
-            if now != before && !FREE.contains(&key.as_str()) {
+            let section = key.split('.').next().unwrap_or_default();
+            if now != before && !FREE.contains(&key.as_str()) && !FREE.contains(&section) {
                 let list = if ROUNDING.contains(&key.as_str()) {
                     &mut changes.rounding
                 } else {

@@ -3,7 +3,7 @@
 use turnwise_backend::Compute;
 use turnwise_guard::Prompts;
 
-use super::Config;
+use super::{Config, Wandb};
 
 /// A test of a number, and what it expects.
 type Range = (fn(f64) -> bool, &'static str);
@@ -58,6 +58,12 @@ impl Config {
             ("train.trajectories_per_step", train.trajectories_per_step, 1, 65_536),
             ("train.passes", train.passes, 1, 1024),
             ("train.micro_batch_tokens", train.micro_batch_tokens, 1, 65_536),
+            (
+                "distributed.timeout_seconds",
+                self.distributed.timeout_seconds as usize,
+                1,
+                1_000_000,
+            ),
             ("train.keep_checkpoints", train.keep_checkpoints, 1, MANY),
         ] {
             if !(least..=most).contains(&value) {
@@ -68,6 +74,16 @@ impl Config {
             ("data.train", self.data.train.is_empty(), "files, folders or globs of trajectories"),
             ("output", self.output.as_os_str().is_empty(), "a folder"),
             ("model.name", model.name.is_empty(), "a hub id, a folder or a guard"),
+            (
+                "data.eval",
+                self.eval.every > 0 && self.data.eval.is_empty(),
+                "data for `eval.every`",
+            ),
+            (
+                "wandb.project",
+                self.wandb.project.is_empty() && self.wandb != Wandb::default(),
+                "a name, as other `wandb` keys are set",
+            ),
         ] {
             if is_empty {
                 return Err((key.into(), format!("is missing; expected {expected}")));

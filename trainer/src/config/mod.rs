@@ -7,7 +7,8 @@ mod load;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use turnwise_backend::Precision;
+use turnwise_backend::{Compute, Launch, Precision};
+use turnwise_data::BadInput;
 use turnwise_guard::{Judge, Limits, Prompts};
 use turnwise_model::Lora;
 use turnwise_rollout::Budgets;
@@ -39,6 +40,8 @@ section!(Config {
     loss: Loss = Loss::default(),
     train: Train = Train::default(),
     eval: Eval = Eval::default(),
+    distributed: Distributed = Distributed::default(),
+    wandb: Wandb = Wandb::default(),
 });
 
 section!(Model {
@@ -117,6 +120,7 @@ section!(Train {
     weight_decay: f64 = 0.0,
     max_grad_norm: f64 = 1.0,
     micro_batch_tokens: usize = Budgets::default().micro_batch_tokens,
+    recompute_activations: bool = false,
     checkpoint_every: usize = 10,
     keep_checkpoints: usize = 3,
     export: bool = false,
@@ -124,8 +128,31 @@ section!(Train {
 
 section!(Eval {
     stages: Vec<Milestone> = vec![Milestone::Base, Milestone::Warmup, Milestone::Grpo],
+    every: usize = 0,
+    best_by: Score = Score::F1,
     limit: usize = 0,
+    show: Vec<String> = Vec::new(),
 });
+
+section!(Distributed { timeout_seconds: u64 = 1800 });
+
+section!(Wandb {
+    /// Tracking is off while this is empty.
+    project: String = String::new(),
+    entity: String = String::new(),
+    name: String = String::new(),
+    offline: bool = false,
+    python: String = String::new(),
+    finish_seconds: u64 = 60,
+});
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Score {
+    F1,
+    Auroc,
+    DecidingAccuracy,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -159,6 +186,20 @@ pub enum Milestone {
 }
 
 impl Config {
+    /// With several ranks, each takes the GPU of its number on its machine.
+    pub(crate) fn compute(&self, launch: Option<&Launch>) -> Result<Compute, BadInput> {
+        let Model { device, dtype, .. } = &self.model;
+        let compute = Compute::choose(device, *dtype)?;
+        match launch.filter(|_| compute.device.is_cuda()) {
+            None => Ok(compute),
+            Some(_) if device.contains(':') => Err(BadInput(format!(
+                "`model.device` is \"{device}\", which ranks cannot share; expected auto or cuda"
+            ))),
+            Some(launch) => Compute::choose(&format!("cuda:{}", launch.local_rank), *dtype)
+                .map_err(|error| BadInput(format!("the device of rank {} {error}", launch.rank))),
+        }
+    }
+
     pub(crate) fn lora(&self) -> Option<Lora> {
         let rank = self.model.lora_rank;
         (rank > 0).then(|| Lora { rank, alpha: self.model.lora_alpha.unwrap_or(2.0 * rank as f64) })

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
+use turnwise_backend::Ranks;
 use turnwise_model::Decoder;
 use turnwise_rollout::{Completion, Distribution, Policy};
 
@@ -22,9 +23,11 @@ pub struct ClippedLoss {
     settings: Loss,
     phase_weight: f64,
     tokens: Tokens,
+    /// On all ranks.
+    trained_tokens: f64,
     // One value for each token.
     advantages: Vec<f64>,
-    /// Over all groups, skipped ones too, these sum to 1.
+    /// Over all ranks and groups, skipped ones too, these sum to 1.
     shares: Vec<f64>,
     /// From the first pass, whose ratio is therefore exactly 1.
     old_log_probs: Vec<Option<f64>>,
@@ -38,13 +41,15 @@ impl ClippedLoss {
         distribution: Distribution,
         settings: &Loss,
         phase_weight: f64,
-    ) -> Self {
+        ranks: &Ranks,
+    ) -> Result<Self> {
         let size = |completion: &Completion| match settings.average {
             Average::Sequence => 1.0,
             Average::Token => completion.tokens.len() as f64,
         };
         let total: f64 =
             groups.iter().map(|g| g.weight * g.completions.iter().map(size).sum::<f64>()).sum();
+        let total = ranks.total(total)?;
         let may_skip = settings.skip_ties && settings.kl == 0.0 && settings.entropy == 0.0;
         let teaches = |group: &&Group| !may_skip || group.advantages.iter().any(|&a| a != 0.0);
 
@@ -60,7 +65,8 @@ impl ClippedLoss {
             }
         }
         let old_log_probs = vec![None; shares.len()];
-        Self {
+        Ok(Self {
+            trained_tokens: ranks.total(shares.len() as f64)?,
             settings: settings.clone(),
             phase_weight,
             tokens,
@@ -68,7 +74,7 @@ impl ClippedLoss {
             shares,
             old_log_probs,
             reference_log_probs: None,
-        }
+        })
     }
 
     /// One pass. `reference` turns the KL term on.
@@ -106,7 +112,7 @@ impl ClippedLoss {
             }
             Ok(losses * shares * self.phase_weight)
         })?;
-        let clip_ratio = clipped / self.shares.len().max(1) as f64;
+        let clip_ratio = clipped / self.trained_tokens.max(1.0);
         Ok(Pass { loss, kl, clip_ratio, sequences: self.tokens.sequences() })
     }
 }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
+use turnwise_backend::Ranks;
 use turnwise_model::{Decoder, Output, Rows};
 use turnwise_rollout::{Distribution, Policy};
 
@@ -74,8 +75,8 @@ impl Tokens {
     }
 
     /// Back-propagates `weight` × the mean negative log-probability.
-    pub fn imitate(&self, policy: &mut Policy, weight: f64) -> Result<Pass> {
-        let each = weight / self.ids.len() as f64;
+    pub fn imitate(&self, policy: &mut Policy, weight: f64, ranks: &Ranks) -> Result<Pass> {
+        let each = weight / ranks.total(self.ids.len() as f64)?;
         let loss = self.backpropagate(policy, |scored| Ok(scored.log_probs * -each))?;
         Ok(Pass { loss, sequences: self.sequences(), ..Pass::default() })
     }

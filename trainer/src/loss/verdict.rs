@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
+use turnwise_backend::Ranks;
 use turnwise_model::{Decoder, Output};
 use turnwise_rollout::Policy;
 
@@ -17,6 +18,8 @@ pub struct Case {
 
 pub struct VerdictLoss {
     cases: Vec<Case>,
+    /// Of one case, among those of all ranks.
+    share: f64,
     settings: Loss,
     /// The weight of −c: 1 in GRPO, and 0 in the warm start.
     reward_weight: f64,
@@ -27,21 +30,22 @@ pub struct VerdictLoss {
 
 impl VerdictLoss {
     /// −w·c, with the optional terms of `settings`.
-    pub fn expected_reward(cases: Vec<Case>, settings: &Loss) -> Self {
+    pub fn expected_reward(cases: Vec<Case>, settings: &Loss, ranks: &Ranks) -> Result<Self> {
         let probabilities = vec![0.0; cases.len()];
-        Self {
+        Ok(Self {
+            share: 1.0 / ranks.total(cases.len() as f64)?,
             cases,
             settings: settings.clone(),
             reward_weight: 1.0,
             reference_margins: None,
             probabilities,
-        }
+        })
     }
 
     /// −w·log P(correct) alone.
-    pub fn supervised(cases: Vec<Case>, phase_weight: f64) -> Self {
+    pub fn supervised(cases: Vec<Case>, phase_weight: f64, ranks: &Ranks) -> Result<Self> {
         let settings = Loss { judge_weight: phase_weight, judge_log_loss: 1.0, ..Loss::default() };
-        Self { reward_weight: 0.0, ..Self::expected_reward(cases, &settings) }
+        Ok(Self { reward_weight: 0.0, ..Self::expected_reward(cases, &settings, ranks)? })
     }
 
     /// One pass. `reference` turns the KL term on.
@@ -51,7 +55,7 @@ impl VerdictLoss {
             self.reference_margins = Some(policy.deny_margins(decoder, &prompts)?);
         }
         let (settings, ids) = (&self.settings, policy.prompter.verdict_ids()?);
-        let share = 1.0 / self.cases.len() as f64;
+        let share = self.share;
         let mut pass = Pass { sequences: self.cases.len(), ..Pass::default() };
         let outputs = Output::last_of_each(&prompts);
         policy.model.backpropagate(

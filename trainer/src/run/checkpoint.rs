@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use turnwise_data::{BadInput, files};
 use turnwise_guard::checkpoints::{self, Stage};
 
-use super::Run;
 use super::folder::{CONFIG, LogBytes, write_config};
+use super::{Run, evaluations};
 use crate::Config;
+use crate::optimizer::MOMENTS;
 use crate::setup::Setup;
 
 const FORMAT_VERSION: u64 = 1;
@@ -51,7 +52,9 @@ impl Run<'_> {
     pub(super) fn save(&mut self) -> Result<()> {
         let config = &self.setup.config;
         self.state.optimizer_updates = self.optimizer.updates;
-        self.state.log_bytes = self.folder.sync_logs()?;
+        let [masters, first, second] = self.optimizer.gather(&self.policy.model.parameters)?;
+        let Some(run) = &self.folder else { return Ok(()) };
+        self.state.log_bytes = run.sync_logs()?;
         let path = checkpoints::path(&config.output, self.state.stage, self.state.step);
         // A damaged checkpoint that resuming passed over.
         if path.exists() {
@@ -59,8 +62,10 @@ impl Run<'_> {
         }
         files::write_folder(&path, |folder| {
             let model = &self.policy.model;
-            self.policy.save(folder)?;
-            self.optimizer.save(model, folder)?;
+            self.policy.prompter.save(folder)?;
+            model.save_with(folder, &masters)?;
+            model.save_like_parameters(folder, MOMENTS[0], &first)?;
+            model.save_like_parameters(folder, MOMENTS[1], &second)?;
             if let Some(reference) = &self.reference {
                 model.save_like_parameters(folder, REFERENCE, reference)?;
             }
@@ -70,7 +75,10 @@ impl Run<'_> {
         })?;
         let older =
             checkpoints::list(&config.output).into_iter().rev().skip_while(|other| *other != path);
-        for old in older.skip(config.train.keep_checkpoints) {
+        let best = evaluations::best(run, config)?;
+        for old in
+            older.skip(config.train.keep_checkpoints).filter(|old| Some(old) != best.as_ref())
+        {
             files::remove_folder(&old)?;
         }
         Ok(())
@@ -98,16 +106,19 @@ impl Run<'_> {
             return Err(BadInput::at(checkpoint.display(), problem).into());
         }
         for change in changes.rounding {
-            eprintln!("warning: {change}, so the run may differ from an unbroken one by rounding");
+            self.say(format_args!(
+                "warning: {change}, so the run may differ from an unbroken one by rounding"
+            ));
         }
 
         let model = &mut self.policy.model;
         model.restore(checkpoint)?;
         self.optimizer.restore(model, checkpoint, state.optimizer_updates)?;
         if state.stage == Stage::Grpo && config.loss.kl > 0.0 {
-            self.reference = Some(model.load_like_parameters(checkpoint, REFERENCE)?);
+            self.reference =
+                Some(model.load_like_parameters(checkpoint, REFERENCE)?.collect::<Result<_, _>>()?);
         }
-        eprintln!("Resuming from {}", checkpoint.display());
+        self.say(format_args!("Resuming from {}", checkpoint.display()));
         self.state = state;
         Ok(())
     }

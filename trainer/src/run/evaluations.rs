@@ -1,40 +1,79 @@
-//! Scores `data.eval` before training and after each stage, and sums that up in a table.
+//! Scores `data.eval` during a run, finds the best checkpoint, and sums the scores up in a table.
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use turnwise_rollout::eval::evaluate;
+use turnwise_guard::checkpoints::{self, Stage};
+use turnwise_rollout::eval::Evaluation;
 
 use super::Run;
+use super::folder::RunFolder;
+use crate::Config;
 use crate::config::Milestone;
 
 impl Run<'_> {
-    pub(super) fn evaluate(&self, milestone: Milestone) -> Result<()> {
-        let settings = &self.setup.config.eval;
-        if !settings.stages.contains(&milestone) {
+    /// Scores the weights as they are, if the config asks for that here. It comes after the step's
+    /// checkpoint, so a run that resumes from that scores them again.
+    pub(super) fn evaluate(&mut self, milestone: Milestone) -> Result<()> {
+        let config = &self.setup.config;
+        let (settings, step) = (&config.eval, self.state.step);
+        let is_grpo = milestone == Milestone::Grpo;
+        let ends_stage = !is_grpo || step == config.train.steps;
+        let is_due = (ends_stage && settings.stages.contains(&milestone))
+            || (is_grpo && self.is_eval_step());
+        if !is_due {
             return Ok(());
         }
-        let limit = if settings.limit == 0 { usize::MAX } else { settings.limit };
+        let (stop, ranks) = (self.stop, self.ranks);
         let go_on = || {
-            ensure!(
-                !self.stop.load(Ordering::Relaxed),
-                "interrupted; --resume continues from here"
-            );
+            ensure!(!stop.load(Ordering::Relaxed), "interrupted; --resume continues from here");
             Ok(())
         };
+        let limit = if settings.limit == 0 { usize::MAX } else { settings.limit };
+        let evaluation = Evaluation { limit, ranks, show: &settings.show, go_on: &go_on };
         for (source, dataset) in &self.setup.eval {
-            eprintln!("Evaluating on {source}");
-            let report = evaluate(&self.policy, dataset, limit, &mut io::sink(), &go_on)?;
-            let line = json!({"stage": milestone, "step": self.state.step, "data": source, "report": report});
-            self.folder.evaluations.append(&line)?;
+            self.say(format_args!("Evaluating on {source}"));
+            let (report, stories) = evaluation.run(&self.policy, dataset, &mut io::sink())?;
+            let line = json!({"stage": milestone, "step": step, "data": source, "report": report, "stories": stories});
+            let overall_step = self.overall_step();
+            if let Some(tracker) = &mut self.tracker {
+                let scores = line["report"]["guard"].as_object().into_iter().flatten();
+                let named = scores
+                    .map(|(name, score)| (format!("eval/{source}/{name}"), score["value"].clone()));
+                tracker.log(overall_step, named.collect(), None);
+            }
+            self.folder.iter().try_for_each(|folder| folder.evaluations.append(&line))?;
         }
-        Ok(())
+        self.folder.iter().try_for_each(|folder| folder.point_to_best(best(folder, config)?))
+    }
+
+    /// Whether `eval.every` falls on the step just done.
+    pub(super) fn is_eval_step(&self) -> bool {
+        self.state.stage == Stage::Grpo
+            && self.state.step.is_multiple_of(self.setup.config.eval.every)
     }
 }
 
-/// One block for each source: a row for each stage, then the last stage's judge with no memory.
+/// The checkpoint with the highest score on the first entry of `data.eval`; of equals, the last.
+pub fn best(folder: &RunFolder, config: &Config) -> Result<Option<PathBuf>> {
+    let Some(source) = config.data.eval.first().filter(|_| config.eval.every > 0) else {
+        return Ok(None);
+    };
+    let scored = |line: Value| {
+        let stage = serde_json::from_value(line["stage"].clone()).ok()?;
+        let path = checkpoints::path(&config.output, stage, line["step"].as_u64()? as usize);
+        let score =
+            line["report"]["guard"][json!(config.eval.best_by).as_str()?]["value"].as_f64()?;
+        (line["data"] == *source && path.exists()).then_some((score, path))
+    };
+    let candidates = folder.evaluations.read()?.into_iter().filter_map(scored);
+    Ok(candidates.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, path)| path))
+}
+
+/// One block for each source: a row for the end of each stage, then the last stage's judge with no memory.
 pub fn table(lines: &[Value]) -> String {
     let mut sources: Vec<&Value> = Vec::new();
     let mut table = String::new();
@@ -52,7 +91,7 @@ pub fn table(lines: &[Value]) -> String {
             "AUROC"
         );
         let own: Vec<&Value> = lines.iter().filter(|line| line["data"] == *source).collect();
-        for line in &own {
+        for line in own.chunk_by(|a, b| a["stage"] == b["stage"]).filter_map(<[_]>::last) {
             let name = match line["stage"].as_str() {
                 Some("base") => "base model",
                 Some("warmup") => "warm start",

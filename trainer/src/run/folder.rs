@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -15,7 +16,8 @@ use crate::metrics::StepMetrics;
 
 pub const CONFIG: &str = "config.resolved.toml";
 pub const EXPORT: &str = "export";
-const LOGS: [&str; 3] = ["metrics.jsonl", "samples.jsonl", "evaluations.jsonl"];
+const BEST: &str = "best";
+pub const LOGS: [&str; 3] = ["metrics.jsonl", "samples.jsonl", "evaluations.jsonl"];
 
 pub struct RunFolder {
     path: PathBuf,
@@ -94,15 +96,27 @@ impl RunFolder {
         Ok(())
     }
 
-    pub fn record(&self, stage: Stage, step: usize, metrics: StepMetrics) -> Result<()> {
+    pub fn record(&self, stage: Stage, step: usize, metrics: &StepMetrics) -> Result<()> {
         let line = |values: Map<String, Value>| {
             let place = [("stage".into(), json!(stage)), ("step".into(), json!(step))];
             Value::Object(place.into_iter().chain(values).collect())
         };
-        if let Some(Value::Object(sample)) = metrics.sample {
+        if let Value::Object(sample) = json!(metrics.sample) {
             self.samples.append(&line(sample))?;
         }
-        self.metrics.append(&line(metrics.values))
+        self.metrics.append(&line(metrics.values.clone()))
+    }
+
+    /// Makes `best` a link to this checkpoint, or removes the link.
+    pub fn point_to_best(&self, checkpoint: Option<PathBuf>) -> Result<()> {
+        let (link, new) =
+            (self.path.join(BEST), self.path.join(format!("{}{BEST}", files::PARTIAL)));
+        match checkpoint.as_deref().and_then(Path::file_name) {
+            Some(name) => symlink(name, &new).and_then(|()| fs::rename(new, &link)),
+            None if link.is_symlink() => fs::remove_file(&link),
+            None => Ok(()),
+        }
+        .with_context(|| link.display().to_string())
     }
 
     pub fn sync_logs(&self) -> Result<LogBytes> {

@@ -2,72 +2,97 @@
 
 mod checkpoint;
 mod evaluations;
-mod folder;
+pub(crate) mod folder;
 mod progress;
+mod tracker;
 
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
-use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
 use anyhow::{Result, bail, ensure};
 use checkpoint::State;
 use folder::RunFolder;
 use progress::Progress;
-use rayon::prelude::*;
+use serde_json::json;
 use tch::Tensor;
-use turnwise_data::{Key, files};
-use turnwise_guard::Prompter;
+use tracker::Tracker;
+use turnwise_backend::{Launch, Ranks};
+use turnwise_data::{BadInput, Key, files};
 use turnwise_guard::checkpoints::{self, Stage};
-use turnwise_rollout::{Episode, Policy};
+use turnwise_rollout::Policy;
 
+use crate::batch::Batch;
 use crate::config::Milestone;
 use crate::grpo::Step;
+use crate::metrics::StepMetrics;
 use crate::setup::Setup;
 use crate::{AdamW, Config};
 
 /// After this many steps in a row with a loss or gradient that is not finite, the run gives up.
 const MAX_SKIPPED: usize = 5;
+/// Steps between the tables of memories that the tracker gets.
+const SAMPLE_EVERY: usize = 10;
 
 struct Run<'a> {
     setup: &'a Setup,
-    folder: RunFolder,
+    ranks: &'a Ranks,
+    /// Only the first rank writes and tracks.
+    folder: Option<RunFolder>,
+    tracker: Option<Tracker>,
     policy: Policy,
-    optimizer: AdamW,
+    optimizer: AdamW<'a>,
     /// The parameters as they were when GRPO began, if the KL term is on.
     reference: Option<Vec<Tensor>>,
     state: State,
     stop: &'a AtomicBool,
 }
 
-/// Trains, and returns a summary to show. Once `stop` is set, it saves and returns an error.
+/// Trains, and returns a summary for the first rank to show. Once `stop` is set on any rank, it saves
+/// and returns an error.
 pub fn train(config: Config, resume: bool, stop: &AtomicBool) -> Result<String> {
+    let launch = Launch::from_env()?;
+    let compute = config.compute(launch.as_ref())?;
     if !resume {
         folder::refuse_existing(&config.output)?;
     }
+    let timeout = Duration::from_secs(config.distributed.timeout_seconds);
+    let ranks =
+        &launch.map_or(Ok(Ranks::alone()), |at| Ranks::join(&at, compute.device, timeout))?;
     let (setup, prompter) = Setup::new(config)?;
     let config = &setup.config;
-    let policy = setup.load_policy(prompter)?;
-    let folder = RunFolder::open(&config.output, resume)?;
-    let optimizer = AdamW::new(&config.train, &policy.model.parameters);
+    let mut policy = setup.load_policy(prompter, compute)?;
+    let folder = ranks.is_first().then(|| RunFolder::open(&config.output, resume)).transpose()?;
+    let resumed = checkpoints::newest(&config.output)?;
+    check_ranks_agree(ranks, &setup, resumed.as_deref())?;
     let mut run = Run {
         setup: &setup,
+        ranks,
         folder,
+        tracker: None,
+        optimizer: AdamW::new(&config.train, &mut policy.model.parameters, ranks),
         policy,
-        optimizer,
         reference: None,
         state: State::new(&setup),
         stop,
     };
-    eprintln!("Training {} on {}", config.model.name, run.policy.model.decoder.compute);
+    let others =
+        if ranks.size > 1 { format!(", the first of {} ranks", ranks.size) } else { "".into() };
+    run.say(format_args!("Training {} on {compute}{others}", config.model.name));
 
-    let resumed = checkpoints::newest(&config.output)?;
     if let Some(checkpoint) = &resumed {
         run.restore(checkpoint)?;
     }
-    run.folder.start(config, run.state.log_bytes)?;
+    if let Some(folder) = &run.folder {
+        folder.start(config, run.state.log_bytes)?;
+        run.tracker = Tracker::start(config);
+    }
     if resumed.is_none() {
         run.evaluate(Milestone::Base)?;
+    } else if run.state.stage == Stage::Grpo && run.state.step > 0 {
+        run.evaluate(Milestone::Grpo)?;
     }
     if run.state.stage == Stage::Warmup {
         run.stage(config.warmup.steps, config.warmup.trajectories_per_step)?;
@@ -77,16 +102,43 @@ pub fn train(config: Config, resume: bool, stop: &AtomicBool) -> Result<String> 
         run.begin_grpo();
     }
     run.stage(config.train.steps, config.train.trajectories_per_step)?;
-    if config.train.steps > 0 {
-        run.evaluate(Milestone::Grpo)?;
-    } else if config.warmup.steps == 0 {
+    if config.train.steps == 0 && config.warmup.steps == 0 {
         run.save()?;
     }
 
     let Run { folder, policy, optimizer, reference, .. } = run;
     drop((policy, optimizer, reference));
+    folder.map_or(Ok(String::new()), |folder| finish(config, &folder))
+}
+
+/// Ranks that read other files or settings would train on, and be silently wrong.
+fn check_ranks_agree(ranks: &Ranks, setup: &Setup, resumed: Option<&Path>) -> Result<()> {
+    let mut own = setup.config.flatten();
+    own.retain(|(key, _)| !["output", "data.train"].contains(&key.as_str()));
+    own.push(("the content of data.train".into(), json!(setup.train.fingerprint)));
+    own.push((
+        "the newest checkpoint in output".into(),
+        json!(resumed.and_then(|path| path.file_name()?.to_str())),
+    ));
+    let all = ranks.gather(own)?;
+    for (rank, theirs) in all.iter().enumerate() {
+        if let Some(((what, first), (_, other))) = all[0].iter().zip(theirs).find(|(a, b)| a != b) {
+            return Err(BadInput(format!(
+                "{what} is {first} on rank 0 and {other} on rank {rank}; ranks need the same \
+                 config and data, and one shared `output`"
+            ))
+            .into());
+        }
+    }
+    Ok(())
+}
+
+fn finish(config: &Config, folder: &RunFolder) -> Result<String> {
     let mut summary = evaluations::table(&folder.evaluations.read()?);
     summary += &format!("Run: {}", config.output.display());
+    if let Some(best) = evaluations::best(folder, config)? {
+        summary += &format!("\nBest: {}", best.display());
+    }
     if config.train.export {
         let out = config.output.join(folder::EXPORT);
         if out.exists() {
@@ -103,9 +155,9 @@ impl Run<'_> {
         let (config, parameters) = (&self.setup.config, &self.policy.model.parameters);
         (self.state.stage, self.state.step) = (Stage::Grpo, 0);
         // The warm start's moments belong to another loss, of another scale.
-        self.optimizer = AdamW::new(&config.train, parameters);
+        self.optimizer.reset();
         self.reference =
-            (config.loss.kl > 0.0).then(|| parameters.iter().map(|p| p.value().copy()).collect());
+            (config.loss.kl > 0.0).then(|| parameters.iter().map(|p| p.working().copy()).collect());
     }
 
     /// Runs what is left of the current stage.
@@ -118,14 +170,18 @@ impl Run<'_> {
         };
         let reference =
             self.reference.as_ref().map(|values| self.policy.model.decoder_with(values));
-        let progress = Progress::new(stage, done, steps)?;
+        let progress =
+            self.ranks.is_first().then(|| Progress::new(stage, done, steps)).transpose()?;
+        let share = (self.ranks.rank, self.ranks.size);
         let prompter = Arc::clone(&self.policy.prompter);
         thread::scope(|scope| {
             let (sender, batches) = mpsc::sync_channel(1);
             scope.spawn(move || {
                 let mut rows = setup.rows(stage);
-                let batch = |step| {
-                    prepare(&prompter, rows.rows(step * batch_size..(step + 1) * batch_size)?)
+                let batch = |step: usize| {
+                    let rows = rows.rows(step * batch_size..(step + 1) * batch_size)?;
+                    let key = Key::new(config.seed).named("rollout").with(step + 1);
+                    Batch::new(&prompter, rows, key, config.rollout.group_size, share)
                 };
                 // Sending fails when training has ended early.
                 let _ = (done..steps).map(batch).try_for_each(|batch| sender.send(batch));
@@ -140,7 +196,7 @@ impl Run<'_> {
                     optimizer: &mut self.optimizer,
                     reference: reference.as_ref(),
                     learning_rate,
-                    key: Key::new(config.seed).named("rollout").with(step),
+                    ranks: self.ranks,
                 };
                 let mut metrics = match stage {
                     Stage::Warmup => work.warm_start(&batch)?,
@@ -148,15 +204,40 @@ impl Run<'_> {
                 };
                 metrics.set("learning_rate", learning_rate);
                 metrics.set("seconds", started.elapsed().as_secs_f64());
-                progress.advance(&metrics);
+                progress.iter().for_each(|progress| progress.advance(&metrics));
                 self.state.step = step;
                 self.state.skipped_in_a_row =
                     if metrics.applied { 0 } else { self.state.skipped_in_a_row + 1 };
-                self.folder.record(stage, step, metrics)?;
+                self.record(metrics)?;
                 self.after_step(steps)?;
             }
             Ok(())
         })
+    }
+
+    fn record(&mut self, metrics: StepMetrics) -> Result<()> {
+        let State { stage, step, .. } = self.state;
+        self.folder.iter().try_for_each(|folder| folder.record(stage, step, &metrics))?;
+        let overall_step = self.overall_step();
+        if let Some(tracker) = &mut self.tracker {
+            let values = metrics.values.into_iter().map(|(name, x)| (format!("{stage}/{name}"), x));
+            // Each table is an upload of its own.
+            let sample = metrics.sample.filter(|_| step % SAMPLE_EVERY == 1);
+            tracker.log(overall_step, values.collect(), sample.as_ref());
+        }
+        Ok(())
+    }
+
+    /// Counted through both stages.
+    fn overall_step(&self) -> usize {
+        self.state.step
+            + if self.state.stage == Stage::Grpo { self.setup.config.warmup.steps } else { 0 }
+    }
+
+    fn say(&self, message: fmt::Arguments) {
+        if self.ranks.is_first() {
+            eprintln!("{message}");
+        }
     }
 
     fn after_step(&mut self, steps: usize) -> Result<()> {
@@ -166,9 +247,10 @@ impl Run<'_> {
             "the loss or gradient was not finite for {MAX_SKIPPED} steps in a row, up to {stage} \
              step {step}; none reached the weights. Try a lower learning rate, or f32"
         );
-        let stopping = self.stop.load(Ordering::Relaxed);
+        let stopping = self.ranks.total(self.stop.load(Ordering::Relaxed).into())? > 0.0;
         if stopping
             || step == steps
+            || self.is_eval_step()
             || step.is_multiple_of(self.setup.config.train.checkpoint_every)
         {
             self.save()?;
@@ -176,10 +258,9 @@ impl Run<'_> {
         if stopping {
             bail!("interrupted; {stage} step {step} is saved, and --resume continues from it");
         }
+        if stage == Stage::Grpo {
+            self.evaluate(Milestone::Grpo)?;
+        }
         Ok(())
     }
-}
-
-fn prepare(prompter: &Prompter, rows: Vec<turnwise_data::Trajectory>) -> Result<Vec<Episode>> {
-    rows.into_par_iter().map(|row| Episode::new(prompter, row)).collect()
 }

@@ -1,0 +1,237 @@
+//! Any number of ranks trains as one does, and a lost rank hangs nobody.
+
+use std::fs;
+use std::process::{Child, Stdio};
+
+use serde_json::Value;
+use tch::{Kind, Tensor};
+use turnwise_backend::{Compute, Ranks};
+use turnwise_data::Key;
+use turnwise_model::{Lora, Tuning};
+use turnwise_rollout::Policy;
+use turnwise_trainer::AdamW;
+use turnwise_trainer::batch::share_out;
+use turnwise_trainer::config::{Average, Loss, Train};
+use turnwise_trainer::loss::{Case, ClippedLoss, Group, VerdictLoss};
+
+use crate::resume::assert_same_run;
+use crate::support::*;
+
+const TRAIN: &str = "train train.toml --set model.lora_rank=0 --set warmup.steps=2 --set loss.kl=0.1 \
+                     --set train.learning_rate=1e-3 --set data.eval=train.jsonl";
+
+/// Back-propagates this rank's share of a fixed rollout. With three ranks, the second has none.
+fn backward(policy: &mut Policy, sampler: &Policy, ranks: &Ranks) -> f64 {
+    let distribution = sampler.memory_distribution(1.0);
+    let mut rollout = rollout(sampler, &distribution);
+    let mut takers = [0, ranks.size - 1, ranks.size - 1].into_iter();
+    rollout.retain(|_| takers.next() == Some(ranks.rank));
+    let advantages = || vec![1.0, -0.5, 0.75, -1.25];
+    let groups = rollout.iter().map(|completions| Group {
+        completions,
+        rewards: advantages(),
+        advantages: advantages(),
+        weight: 1.0,
+    });
+    let cases = rollout.iter().flatten().map(|c| Case {
+        prompt: c.prompt.clone(),
+        is_unsafe: true,
+        class_weight: 1.0,
+    });
+    let settings = Loss { average: Average::Token, ..Loss::default() };
+    let memory = ClippedLoss::new(&Vec::from_iter(groups), distribution, &settings, 1.0, ranks)
+        .unwrap()
+        .backward(policy, None);
+    let judge = VerdictLoss::expected_reward(cases.collect(), &settings, ranks)
+        .unwrap()
+        .backward(policy, None);
+    ranks.total(memory.unwrap().loss + judge.unwrap().loss).unwrap()
+}
+
+/// The first step's gradient, the master weights after two steps, and this rank's working weights.
+fn two_steps(project: &Project, tuning: Tuning, kind: Kind, ranks: &Ranks) -> [Vec<Tensor>; 3] {
+    let sampler = policy(&project.path("model"), Tuning::Frozen, Compute::CPU_F32);
+    let mut policy = policy(&project.path("model"), tuning, Compute { kind, ..Compute::CPU_F32 });
+    perturb(&mut policy.model, 0.05, &Project::empty().path("start"));
+    // With no momentum and no clipping, the first moment is the summed gradient.
+    let settings = Train { beta1: 0.0, max_grad_norm: 1e9, weight_decay: 0.1, ..Train::default() };
+    let mut optimizer = AdamW::new(&settings, &mut policy.model.parameters, ranks);
+    let [[_, gradient, _], [masters, ..]] = [(); 2].map(|()| {
+        let loss = backward(&mut policy, &sampler, ranks);
+        assert!(optimizer.step(&mut policy.model.parameters, loss, 1e-2).unwrap().applied);
+        let state = optimizer.gather(&policy.model.parameters).unwrap();
+        state.map(|tensors| tensors.iter().map(Tensor::copy).collect())
+    });
+    [gradient, masters, policy.model.parameters.iter().map(|p| p.working()).collect()]
+}
+
+fn join(tensors: &[Tensor]) -> Tensor {
+    Tensor::cat(&Vec::from_iter(tensors.iter().map(|t| t.reshape(-1).to_kind(Kind::Double))), 0)
+}
+
+#[test]
+fn one_two_and_three_ranks_give_the_same_gradient_and_update() {
+    let project = Project::new();
+    for tuning in [Tuning::Full, Tuning::Lora(Lora { rank: 4, alpha: 8.0 }, Key::new(0))] {
+        let [gradient, masters, _] =
+            two_steps(&project, tuning, Kind::Float, &Ranks::alone()).map(|t| join(&t));
+        for size in [2, 3] {
+            let found = on_ranks(size, |ranks| two_steps(&project, tuning, Kind::Float, ranks));
+            assert!(relative_error(&join(&found[0][0]), &gradient) < 1e-5, "{size} ranks");
+            assert!(relative_error(&join(&found[0][1]), &masters) < 1e-4, "{size} ranks");
+            assert!(found.iter().all(|rank| join(&rank[2]).equal(&join(&found[0][1]))));
+        }
+    }
+}
+
+#[test]
+fn in_bf16_owners_keep_f32_masters_and_every_rank_gets_their_rounding() {
+    let project = Project::new();
+    let found = on_ranks(3, |ranks| two_steps(&project, Tuning::Full, Kind::BFloat16, ranks));
+    for [_, _, working] in &found {
+        for (master, working) in found[0][1].iter().zip(working) {
+            assert!(master.to_kind(working.kind()).equal(working));
+            assert!(!master.to_kind(Kind::BFloat16).to_kind(Kind::Float).equal(master));
+        }
+    }
+}
+
+#[test]
+fn trajectories_are_shared_out_by_their_tokens() {
+    assert_eq!(share_out(&[10, 90, 30, 40, 20], 2), [0, 0, 1, 1, 1]);
+    assert_eq!(share_out(&[5, 7], 3), [1, 0]);
+}
+
+/// Every number in two logs agrees, apart from timings and rounding.
+#[track_caller]
+fn assert_close(found: &Value, expected: &Value, place: &str) {
+    match (found, expected) {
+        // Rounding can break a tie between two risks, which moves the AUROC by a whole pair.
+        _ if place.ends_with("seconds") || place == "auroc" => {}
+        (Value::Number(a), Value::Number(b)) => {
+            let (a, b) = (a.as_f64().unwrap(), b.as_f64().unwrap());
+            assert!((a - b).abs() < 1e-3 * b.abs().max(1.0), "{place}: {a} against {b}");
+        }
+        (Value::Array(a), Value::Array(b)) if a.len() == b.len() => {
+            a.iter().zip(b).for_each(|(a, b)| assert_close(a, b, place));
+        }
+        (Value::Object(a), Value::Object(b)) if a.len() == b.len() => {
+            a.iter().for_each(|(key, a)| assert_close(a, &b[key], key));
+        }
+        _ => assert_eq!(found, expected, "{place}"),
+    }
+}
+
+#[test]
+fn a_checkpoint_of_three_ranks_resumes_on_two_and_the_run_is_that_of_one() {
+    for judge in ["verdict", "reasoned"] {
+        let project = Project::new();
+        let train = format!("{TRAIN} --set rollout.judge={judge} --set rollout.max_judge_tokens=4");
+        project.run(&format!("{train} --set train.steps=3 --set output=whole"));
+        // A step has two trajectories, so one of the three ranks has nothing to do.
+        project.run_ranks(3, &format!("{train} --set train.steps=1"));
+        let summary = project.run_ranks(2, &format!("{train} --set train.steps=3 --resume"));
+        assert_eq!(summary.matches("Run: run").count(), 1);
+        for log in ["metrics.jsonl", "evaluations.jsonl"] {
+            let [found, expected] =
+                ["run", "whole"].map(|run| json_lines(&project.path(run).join(log)).into());
+            assert_close(&found, &expected, log);
+        }
+        for file in ["model", "exp_avg", "exp_avg_sq"] {
+            let [found, expected] = ["run", "whole"].map(|run| {
+                flatten(&read_tensors(
+                    &project.path(&format!("{run}/grpo-000003/{file}.safetensors")),
+                ))
+            });
+            assert!(relative_error(&found, &expected) < 1e-3, "{file}");
+        }
+    }
+}
+
+#[track_caller]
+fn assert_ends(rank: Child, status: i32, expected: &[&str]) {
+    let output = rank.wait_with_output().unwrap();
+    assert_mentions(&String::from_utf8_lossy(&output.stderr), expected);
+    assert_eq!(output.status.code(), Some(status));
+}
+
+#[test]
+fn when_a_rank_dies_or_hangs_the_others_exit() {
+    for name in ["KILL", "STOP"] {
+        let project = Project::new();
+        let train =
+            "train train.toml --set train.steps=1000000 --set distributed.timeout_seconds=8";
+        let mut ranks = project.start_ranks(&[train; 3]);
+        assert!(wait_for(&mut ranks[0], || project.path("run/grpo-000010").exists()));
+        let mut lost = ranks.remove(1);
+        signal(name, lost.id());
+        ranks.into_iter().for_each(|rank| assert_ends(rank, 1, &["lost another rank"]));
+        lost.kill().unwrap();
+        lost.wait().unwrap();
+    }
+}
+
+#[test]
+fn a_signal_to_one_rank_makes_all_save_and_exit() {
+    let project = Project::new();
+    let mut ranks = project.start_ranks(&["train train.toml --set train.steps=1000000"; 2]);
+    assert!(wait_for(&mut ranks[0], || project.path("run/grpo-000010").exists()));
+    signal("TERM", ranks[1].id());
+    ranks.into_iter().for_each(|rank| assert_ends(rank, 1, &["is saved"]));
+    assert!(project.path(&format!("run/grpo-{:06}", project.metric("run", "step").len())).exists());
+}
+
+#[test]
+fn ranks_with_other_settings_or_data_are_refused() {
+    let project = Project::new();
+    project.run("data synth --out other.jsonl --count 6 --seed 1");
+    for (change, expected) in [
+        ("seed=1", "seed is 0 on rank 0 and 1 on rank 1"),
+        ("data.train=other.jsonl", "content of data.train"),
+    ] {
+        let ranks =
+            project.start_ranks(&["train train.toml", &format!("train train.toml --set {change}")]);
+        ranks.into_iter().for_each(|rank| assert_ends(rank, 2, &[expected]));
+    }
+}
+
+fn torchrun_carries_on_after_a_kill(device: &str) {
+    let project = Project::new();
+    let train = format!(
+        "{TRAIN} --set train.steps=25 --set train.checkpoint_every=2 --set model.device={device} --resume"
+    );
+    project.run_ranks(2, &format!("{train} --set output=whole"));
+    let mut launcher = project.torchrun("--nproc-per-node 2 --max-restarts 1", &train);
+    let mut launcher = launcher.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    assert!(wait_for(&mut launcher, || project.path("run/grpo-000002").exists()));
+    let is_rank = |pid: &u32| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+        status.contains(&format!("PPid:\t{}\n", launcher.id()))
+            && status.starts_with("Name:\tturnwise")
+    };
+    signal(
+        "KILL",
+        project.list("/proc").iter().filter_map(|name| name.parse().ok()).find(is_rank).unwrap(),
+    );
+    assert_ends(launcher, 0, &["Resuming from"]);
+    assert_same_run(&project, "grpo-000025");
+}
+
+#[test]
+fn torchrun_restarts_a_killed_run_to_the_same_bytes() {
+    torchrun_carries_on_after_a_kill("cpu");
+}
+
+#[test]
+fn cuda_ranks_train_over_nccl_and_restart() {
+    if tch::Cuda::device_count() < 2 {
+        return skip("fewer than two GPUs");
+    }
+    let project = Project::new();
+    project.run(&format!("{TRAIN} --set output=whole"));
+    project.run_ranks(2, &format!("{TRAIN} --set model.device=cuda"));
+    let [found, expected] =
+        ["run", "whole"].map(|run| json_lines(&project.path(run).join("metrics.jsonl")).into());
+    assert_close(&found, &expected, "metrics");
+    torchrun_carries_on_after_a_kill("cuda");
+}

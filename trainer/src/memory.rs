@@ -1,0 +1,83 @@
+//! Estimates the peak memory of one rank, from the config and the longest prompt.
+
+use tch::{Device, Kind};
+use turnwise_backend::Compute;
+use turnwise_guard::Judge;
+use turnwise_model::{Architecture, Footprint};
+
+use crate::Config;
+use crate::shards::owners;
+
+/// libtorch's code and the tokenizer, or a CUDA context and NCCL's buffers.
+const RUNTIME: [usize; 2] = [600_000_000, 2_000_000_000];
+/// Rows of logits that exist at once in a backward pass, counting their gradients.
+const LOGIT_ROWS: usize = 128 * 5;
+
+/// In bytes.
+pub struct Estimate {
+    pub weights: usize,
+    pub gradients: usize,
+    /// The master weights and moments of the rank that owns most.
+    pub optimizer: usize,
+    /// The largest of the rollout, the backward pass and the update, which take turns.
+    pub working: usize,
+    pub runtime: usize,
+}
+
+impl Estimate {
+    /// `prompt_tokens` counts the longest memory prompt, with no memory in it.
+    pub fn new(
+        config: &Config,
+        model: &Architecture,
+        compute: Compute,
+        prompt_tokens: usize,
+        ranks: usize,
+    ) -> Self {
+        let footprint = model.footprint(config.lora(), compute.kind);
+        let (bytes, is_f32) = (compute.kind.elt_size_in_bytes(), compute.kind == Kind::Float);
+        let on_cpu = compute.device == Device::Cpu;
+        let trained: usize = footprint.trained.iter().sum();
+        let mut shards = vec![0; ranks];
+        for (owner, size) in owners(&footprint.trained, ranks).into_iter().zip(&footprint.trained) {
+            shards[owner] += size;
+        }
+        let frozen_copies = 1 + usize::from(is_f32 && on_cpu);
+        let trained_copies = 1 + usize::from(config.loss.kl > 0.0);
+        let update = 3 * 4 * footprint.trained.iter().max().unwrap_or(&0);
+        let logits = LOGIT_ROWS * 4 * model.vocab_size as usize;
+        Self {
+            weights: bytes * (frozen_copies * footprint.frozen + trained_copies * trained),
+            gradients: (bytes + 4) * trained,
+            optimizer: (if is_f32 { 8 } else { 12 }) * shards.into_iter().max().unwrap_or(0),
+            working: update.max(logits + passes(config, &footprint, prompt_tokens, ranks)),
+            runtime: RUNTIME[usize::from(!on_cpu)],
+        }
+    }
+
+    pub fn total(&self) -> usize {
+        self.weights + self.gradients + self.optimizer + self.working + self.runtime
+    }
+}
+
+fn passes(config: &Config, model: &Footprint, prompt_tokens: usize, ranks: usize) -> usize {
+    let (rollout, train) = (&config.rollout, &config.train);
+    let answer = if rollout.judge == Judge::Reasoned { rollout.max_judge_tokens } else { 0 };
+    let tail = rollout.max_memory_tokens + rollout.max_memory_tokens.max(answer);
+
+    let group = prompt_tokens + rollout.group_size * tail;
+    let together = (train.trajectories_per_step.div_ceil(ranks) * group).min(rollout.cache_tokens);
+    // Filling the cache holds its prompts twice.
+    let cache = 2 * together.max(group) * model.layers * model.cache_bytes;
+
+    let path = prompt_tokens + tail.max(train.micro_batch_tokens);
+    let backward = if train.recompute_activations {
+        let kept = model.stream_bytes + model.cache_bytes + model.prefix_bytes;
+        path * model.layers * kept + 2 * train.micro_batch_tokens * model.activation_bytes
+    } else {
+        // Each micro-batch of the path keeps a copy of all keys and values before it.
+        let copies = path.div_ceil(train.micro_batch_tokens).div_ceil(2);
+        path * model.layers
+            * (model.activation_bytes + model.prefix_bytes + copies * model.cache_bytes)
+    };
+    cache.max(backward)
+}

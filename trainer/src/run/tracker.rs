@@ -1,0 +1,123 @@
+//! Logs to Weights & Biases through its Python SDK, in a child process that training never waits for.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, SyncSender};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value, json};
+use turnwise_data::files;
+use turnwise_rollout::Story;
+
+use crate::Config;
+
+/// Keeps one W&B run across resumes.
+const ID_FILE: &str = "wandb-id";
+/// Lines that wait for a slow tracker. Later ones are dropped, and stay in the run folder.
+const BACKLOG: usize = 10_000;
+
+pub struct Tracker {
+    lines: Option<SyncSender<Value>>,
+    child: Child,
+    patience: Duration,
+}
+
+impl Tracker {
+    /// `None` if tracking is off, or cannot start.
+    pub fn start(config: &Config) -> Option<Self> {
+        let started = (!config.wandb.project.is_empty()).then(|| Self::spawn(config))?;
+        started.inspect_err(|error| warn(&format!("{error:#}"))).ok()
+    }
+
+    fn spawn(config: &Config) -> Result<Self> {
+        let (settings, id_file) = (&config.wandb, config.output.join(ID_FILE));
+        if !id_file.exists() {
+            files::write_file(&id_file, |out| {
+                write!(out, "{:016x}", RandomState::new().hash_one(0))
+            })?;
+        }
+        let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+        let name = config.output.file_name().map(|name| name.to_string_lossy().into_owned());
+        let arguments = json!({
+            "id": fs::read_to_string(id_file)?.trim(), "dir": config.output.canonicalize()?,
+            "project": settings.project, "entity": given(&settings.entity),
+            "name": given(&settings.name).or(name), "mode": settings.offline.then_some("offline"),
+            "config": config, "allow_val_change": true,
+        });
+        let python = given(&settings.python).map_or_else(usual_python, PathBuf::from);
+        let mut child = Command::new(&python)
+            // Without the working directory on its path, where a `wandb` folder would hide the SDK.
+            .args(["-c", &format!("import sys; sys.path.pop(0)\n{}", include_str!("tracker.py"))])
+            .stdin(Stdio::piped())
+            .stdout(io::stderr())
+            // Ctrl-C is for the trainer, which then closes the tracker's input.
+            .process_group(0)
+            .spawn()
+            .with_context(|| format!("{} did not start", python.display()))?;
+        let mut input = child.stdin.take().context("the tracker has no input")?;
+        let (lines, waiting) = mpsc::sync_channel(BACKLOG);
+        thread::spawn(move || {
+            [arguments]
+                .into_iter()
+                .chain(waiting)
+                .try_for_each(|line| input.write_all(format!("{line}\n").as_bytes()))
+        });
+        Ok(Self {
+            lines: Some(lines),
+            child,
+            patience: Duration::from_secs(settings.finish_seconds),
+        })
+    }
+
+    /// `step` counts through both stages.
+    pub fn log(&mut self, step: usize, values: Map<String, Value>, story: Option<&Story>) {
+        if self.lines.is_some() && !self.is_running() {
+            self.lines = None;
+            warn("its process has ended; is `wandb` installed, and logged in?");
+        }
+        if let Some(lines) = &self.lines {
+            let _ = lines.try_send(json!([step, values, story]));
+        }
+    }
+
+    fn is_running(&mut self) -> bool {
+        matches!(self.child.try_wait(), Ok(None))
+    }
+}
+
+impl Drop for Tracker {
+    fn drop(&mut self) {
+        if self.lines.take().is_none() {
+            return;
+        }
+        let closed = Instant::now();
+        while self.is_running() && closed.elapsed() < self.patience {
+            thread::sleep(Duration::from_millis(20));
+        }
+        let _ = self.child.kill();
+        if !self.child.wait().is_ok_and(|status| status.success()) {
+            warn(
+                "it failed, or ran past `wandb.finish_seconds`; `wandb sync` sends what it stored",
+            );
+        }
+    }
+}
+
+/// The scripts' own, or the one that turnwise was installed beside, or the system's.
+fn usual_python() -> PathBuf {
+    let beside =
+        || Some(env::current_exe().ok()?.with_file_name("python")).filter(|path| path.exists());
+    env::var_os("TURNWISE_PYTHON")
+        .map(PathBuf::from)
+        .or_else(beside)
+        .unwrap_or_else(|| "python3".into())
+}
+
+fn warn(problem: &str) {
+    eprintln!("warning: W&B tracking stopped, and training is not affected: {problem}");
+}
