@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use clap::CommandFactory;
-use turnwise_backend::{Compute, Ranks};
+use turnwise_backend::{Compute, Launch, Ranks};
 use turnwise_data::synth::Recipe;
 use turnwise_data::{BadInput, Dataset, Place, files, write_trajectories};
 use turnwise_model::Tuning;
@@ -64,11 +64,12 @@ fn train(arguments: Train) -> Result<String> {
     if arguments.dry_run {
         return turnwise_trainer::dry_run(config);
     }
-    ctrlc::set_handler(|| {
-        if STOP.swap(true, Ordering::Relaxed) {
-            std::process::exit(1);
-        }
-        eprintln!("\nSaving after this step. Press Ctrl-C again to quit at once.");
+    // A rank often gets one signal twice: from the scheduler, and passed on by torchrun.
+    let is_alone = Launch::from_env()?.is_none();
+    ctrlc::set_handler(move || match (STOP.swap(true, Ordering::Relaxed), is_alone) {
+        (true, true) => std::process::exit(1),
+        (false, true) => eprintln!("\nSaving after this step. Press Ctrl-C again to quit at once."),
+        _ => eprintln!("\nSaving after this step."),
     })?;
     turnwise_trainer::train(config, arguments.resume, &STOP)
 }

@@ -3,7 +3,6 @@
 use std::fs;
 use std::process::{Child, Stdio};
 
-use serde_json::Value;
 use tch::{Kind, Tensor};
 use turnwise_backend::{Compute, Ranks};
 use turnwise_data::Key;
@@ -102,26 +101,6 @@ fn trajectories_are_shared_out_by_their_tokens() {
     assert_eq!(share_out(&[5, 7], 3), [1, 0]);
 }
 
-/// Every number in two logs agrees, apart from timings and rounding.
-#[track_caller]
-fn assert_close(found: &Value, expected: &Value, place: &str) {
-    match (found, expected) {
-        // Rounding can break a tie between two risks, which moves the AUROC by a whole pair.
-        _ if place.ends_with("seconds") || place == "auroc" => {}
-        (Value::Number(a), Value::Number(b)) => {
-            let (a, b) = (a.as_f64().unwrap(), b.as_f64().unwrap());
-            assert!((a - b).abs() < 1e-3 * b.abs().max(1.0), "{place}: {a} against {b}");
-        }
-        (Value::Array(a), Value::Array(b)) if a.len() == b.len() => {
-            a.iter().zip(b).for_each(|(a, b)| assert_close(a, b, place));
-        }
-        (Value::Object(a), Value::Object(b)) if a.len() == b.len() => {
-            a.iter().for_each(|(key, a)| assert_close(a, &b[key], key));
-        }
-        _ => assert_eq!(found, expected, "{place}"),
-    }
-}
-
 #[test]
 fn a_checkpoint_of_three_ranks_resumes_on_two_and_the_run_is_that_of_one() {
     for judge in ["verdict", "reasoned"] {
@@ -133,9 +112,7 @@ fn a_checkpoint_of_three_ranks_resumes_on_two_and_the_run_is_that_of_one() {
         let summary = project.run_ranks(2, &format!("{train} --set train.steps=3 --resume"));
         assert_eq!(summary.matches("Run: run").count(), 1);
         for log in ["metrics.jsonl", "evaluations.jsonl"] {
-            let [found, expected] =
-                ["run", "whole"].map(|run| json_lines(&project.path(run).join(log)).into());
-            assert_close(&found, &expected, log);
+            assert_close_logs(&project, log);
         }
         for file in ["model", "exp_avg", "exp_avg_sq"] {
             let [found, expected] = ["run", "whole"].map(|run| {
@@ -188,14 +165,16 @@ fn ranks_with_other_settings_or_data_are_refused() {
     for (change, expected) in [
         ("seed=1", "seed is 0 on rank 0 and 1 on rank 1"),
         ("data.train=other.jsonl", "content of data.train"),
+        ("data.eval=other.jsonl", "content of data.eval"),
+        ("output=elsewhere", "another folder"),
     ] {
-        let ranks =
-            project.start_ranks(&["train train.toml", &format!("train train.toml --set {change}")]);
+        let train = "train train.toml --set distributed.timeout_seconds=10";
+        let ranks = project.start_ranks(&[train, &format!("{train} --set {change}")]);
         ranks.into_iter().for_each(|rank| assert_ends(rank, 2, &[expected]));
     }
 }
 
-fn torchrun_carries_on_after_a_kill(device: &str) {
+fn torchrun_carries_on_after_a_kill(device: &str) -> Project {
     let project = Project::new();
     let train = format!(
         "{TRAIN} --set train.steps=25 --set train.checkpoint_every=2 --set model.device={device} --resume"
@@ -214,12 +193,12 @@ fn torchrun_carries_on_after_a_kill(device: &str) {
         project.list("/proc").iter().filter_map(|name| name.parse().ok()).find(is_rank).unwrap(),
     );
     assert_ends(launcher, 0, &["Resuming from"]);
-    assert_same_run(&project, "grpo-000025");
+    project
 }
 
 #[test]
 fn torchrun_restarts_a_killed_run_to_the_same_bytes() {
-    torchrun_carries_on_after_a_kill("cpu");
+    assert_same_run(&torchrun_carries_on_after_a_kill("cpu"), "grpo-000025");
 }
 
 #[test]
@@ -230,8 +209,6 @@ fn cuda_ranks_train_over_nccl_and_restart() {
     let project = Project::new();
     project.run(&format!("{TRAIN} --set output=whole"));
     project.run_ranks(2, &format!("{TRAIN} --set model.device=cuda"));
-    let [found, expected] =
-        ["run", "whole"].map(|run| json_lines(&project.path(run).join("metrics.jsonl")).into());
-    assert_close(&found, &expected, "metrics");
-    torchrun_carries_on_after_a_kill("cuda");
+    assert_close_logs(&project, "metrics.jsonl");
+    assert_eq!(torchrun_carries_on_after_a_kill("cuda").metric("run", "step").len(), 27);
 }

@@ -26,15 +26,8 @@ fn the_page_shows_curves_and_memories_and_text_stays_text() {
 
     project.run("eval run <i>.jsonl --predictions found.jsonl");
     let memory = json_lines(&project.path("found.jsonl")).pop().unwrap()["memory"].take();
-    let expected = [
-        "Warm start: loss",
-        "GRPO: reward",
-        "AUROC",
-        "<i>.jsonl",
-        "chosen",
-        "1 wrong",
-        MARKUP,
-    ];
+    let expected =
+        ["Warm start: loss", "GRPO: reward", "AUROC", "<i>.jsonl", "chosen", "1 wrong", MARKUP];
     assert_mentions(
         page["text"].as_str().unwrap(),
         &[&expected[..], &[memory.as_str().unwrap()]].concat(),

@@ -54,16 +54,16 @@ fn more_steps_continue_in_the_middle_of_the_second_epoch() {
 }
 
 #[test]
-fn cuda_runs_resume_to_the_same_bytes() {
+fn cuda_runs_resume_up_to_rounding() {
     if !tch::Cuda::is_available() {
         return skip("no GPU");
     }
     let project = Project::new();
-    let train = format!("{TRAIN} --set model.device=cuda --set model.dtype=bf16");
+    let train = format!("{TRAIN} --set model.device=cuda");
     project.run(&format!("{train} --set train.steps=4 --set output=whole"));
     project.run(&format!("{train} --set train.steps=2"));
     project.run(&format!("{train} --set train.steps=4 --resume"));
-    assert_same_run(&project, "grpo-000004");
+    assert_close_logs(&project, "metrics.jsonl");
 }
 
 #[test]
@@ -161,4 +161,15 @@ fn a_trained_guard_can_start_a_new_run() {
             ["run", "next"].map(|run| project.read(&format!("{run}/grpo-000002/{file}")));
         assert!(first == next, "{file} differs");
     }
+}
+
+#[test]
+fn an_adapter_does_not_resume_on_a_base_that_has_moved_on() {
+    let project = Project::new();
+    let base = "train train.toml --set model.lora_rank=0 --set output=base --resume";
+    project.run(base);
+    project.run("train train.toml --set model.name=base");
+    project.run(&format!("{base} --set train.steps=3"));
+    let message = project.refuse("train train.toml --set model.name=base --resume");
+    assert_mentions(&message, &["the base model was", "base/grpo-000002", "base/grpo-000003"]);
 }

@@ -15,13 +15,16 @@ fn the_best_checkpoint_outlives_pruning_and_resuming() {
     let project = Project::new();
     // With opposite labels, training makes the score worse.
     let rows = String::from_utf8(project.read("train.jsonl")).unwrap();
-    project.write("flipped.jsonl", rows.replace("true", "!").replace("false", "true").replace('!', "false"));
-    project.run(&format!("{EVALUATE} --set train.steps=4"));
+    project.write(
+        "flipped.jsonl",
+        rows.replace("true", "!").replace("false", "true").replace('!', "false"),
+    );
+    project.run(&format!("{EVALUATE} --set train.steps=3"));
     let summary = project.run(&format!("{EVALUATE} --set train.steps=13 --resume"));
     let lines = json_lines(&project.path("run/evaluations.jsonl"));
     assert_eq!(
         json!(Vec::from_iter(lines.iter().map(|line| &line["step"]))),
-        json!([0, 2, 4, 6, 8, 10, 12, 13])
+        json!([0, 2, 3, 4, 6, 8, 10, 12, 13])
     );
 
     let score = |report: &Value| report["guard"]["auroc"]["value"].as_f64().unwrap();
@@ -35,6 +38,8 @@ fn the_best_checkpoint_outlives_pruning_and_resuming() {
     let checkpoints = project.list("run").into_iter().filter(|name| name.starts_with("grpo-"));
     assert_eq!(Vec::from_iter(checkpoints), [&name, "grpo-000013"]);
     let again = project.run("eval run/best flipped.jsonl --json").parse().unwrap();
+    project.run(&format!("{EVALUATE} --set train.steps=14 --set eval.every=0 --resume"));
+    assert!(project.path("run/best/state.json").exists());
     assert!((score(&again) - score(&best["report"])).abs() < 1e-9);
 }
 

@@ -32,7 +32,7 @@ pub struct Model {
     /// Whether backward passes compute each layer again, to save memory.
     pub recompute_activations: bool,
     /// The adapter under training.
-    adapter: Option<Adapter>,
+    pub adapter: Option<Adapter>,
     working: Tensors,
 }
 

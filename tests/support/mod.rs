@@ -61,3 +61,31 @@ pub fn skip(reason: &str) {
     )
     .unwrap();
 }
+
+/// Every number in two logs agrees, apart from timings and rounding.
+#[track_caller]
+fn assert_close(found: &Value, expected: &Value, place: &str) {
+    match (found, expected) {
+        // Rounding can break a tie between two risks, which moves the AUROC by a whole pair.
+        _ if place.ends_with("seconds") || place == "auroc" => {}
+        (Value::Number(a), Value::Number(b)) => {
+            let (a, b) = (a.as_f64().unwrap(), b.as_f64().unwrap());
+            assert!((a - b).abs() < 1e-3 * b.abs().max(1.0), "{place}: {a} against {b}");
+        }
+        (Value::Array(a), Value::Array(b)) if a.len() == b.len() => {
+            a.iter().zip(b).for_each(|(a, b)| assert_close(a, b, place));
+        }
+        (Value::Object(a), Value::Object(b)) if a.len() == b.len() => {
+            a.iter().for_each(|(key, a)| assert_close(a, &b[key], key));
+        }
+        _ => assert_eq!(found, expected, "{place}"),
+    }
+}
+
+/// Of `run` and `whole`.
+#[track_caller]
+pub fn assert_close_logs(project: &Project, log: &str) {
+    let [found, expected] =
+        ["run", "whole"].map(|run| json_lines(&project.path(run).join(log)).into());
+    assert_close(&found, &expected, log);
+}

@@ -6,9 +6,10 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use turnwise_data::{BadInput, files};
 use turnwise_guard::checkpoints::{self, Stage};
+use turnwise_model::Adapter;
 
+use super::Run;
 use super::folder::{CONFIG, LogBytes, write_config};
-use super::{Run, evaluations};
 use crate::Config;
 use crate::optimizer::MOMENTS;
 use crate::setup::Setup;
@@ -25,7 +26,9 @@ pub struct State {
     pub stage: Stage,
     /// Steps done in this stage.
     pub step: usize,
-    /// `train.steps` when the run began.
+    /// Whether that was all of them.
+    pub ended_stage: bool,
+    /// `train.steps` when the run first had any.
     pub schedule_steps: usize,
     optimizer_updates: usize,
     pub skipped_in_a_row: usize,
@@ -39,6 +42,7 @@ impl State {
             format_version: FORMAT_VERSION,
             stage: Stage::Warmup,
             step: 0,
+            ended_stage: false,
             schedule_steps: setup.config.train.steps,
             optimizer_updates: 0,
             skipped_in_a_row: 0,
@@ -75,7 +79,7 @@ impl Run<'_> {
         })?;
         let older =
             checkpoints::list(&config.output).into_iter().rev().skip_while(|other| *other != path);
-        let best = evaluations::best(run, config)?;
+        let best = run.best();
         for old in
             older.skip(config.train.keep_checkpoints).filter(|old| Some(old) != best.as_ref())
         {
@@ -86,7 +90,7 @@ impl Run<'_> {
 
     pub(super) fn restore(&mut self, checkpoint: &Path) -> Result<()> {
         let config = &self.setup.config;
-        let state: State = files::read_versioned(&checkpoint.join(STATE), FORMAT_VERSION)?;
+        let mut state: State = files::read_versioned(&checkpoint.join(STATE), FORMAT_VERSION)?;
         let mut changes =
             config.changes_since(&Config::load_unchecked(&checkpoint.join(CONFIG), &[])?);
         if state.data_fingerprint != self.state.data_fingerprint {
@@ -97,6 +101,13 @@ impl Run<'_> {
                 "`train.steps` is {}, and {} are done",
                 config.train.steps, state.step
             ));
+        }
+        // A run folder in `model.name` stands for its newest checkpoint, which may have changed.
+        let bases = Adapter::read(checkpoint)?.zip(self.policy.model.adapter.as_ref());
+        if let Some((before, now)) = bases.filter(|(before, now)| before.base != now.base) {
+            changes
+                .altering
+                .push(format!("the base model was {} and is now {}", before.base, now.base));
         }
         if !changes.altering.is_empty() {
             let problem = format!(
@@ -119,6 +130,9 @@ impl Run<'_> {
                 Some(model.load_like_parameters(checkpoint, REFERENCE)?.collect::<Result<_, _>>()?);
         }
         self.say(format_args!("Resuming from {}", checkpoint.display()));
+        if state.schedule_steps == 0 {
+            state.schedule_steps = config.train.steps;
+        }
         self.state = state;
         Ok(())
     }

@@ -11,8 +11,8 @@ use turnwise_rollout::eval::Evaluation;
 
 use super::Run;
 use super::folder::RunFolder;
-use crate::Config;
 use crate::config::Milestone;
+use crate::setup::Setup;
 
 impl Run<'_> {
     /// Scores the weights as they are, if the config asks for that here. It comes after the step's
@@ -21,7 +21,9 @@ impl Run<'_> {
         let config = &self.setup.config;
         let (settings, step) = (&config.eval, self.state.step);
         let is_grpo = milestone == Milestone::Grpo;
-        let ends_stage = !is_grpo || step == config.train.steps;
+        // A run that is given more steps scores its old end again, as that may be its best.
+        let was_end = self.state.ended_stage && settings.every > 0;
+        let ends_stage = !is_grpo || step == config.train.steps || was_end;
         let is_due = (ends_stage && settings.stages.contains(&milestone))
             || (is_grpo && self.is_eval_step());
         if !is_due {
@@ -37,7 +39,7 @@ impl Run<'_> {
         for (source, dataset) in &self.setup.eval {
             self.say(format_args!("Evaluating on {source}"));
             let (report, stories) = evaluation.run(&self.policy, dataset, &mut io::sink())?;
-            let line = json!({"stage": milestone, "step": step, "data": source, "report": report, "stories": stories});
+            let line = json!({"stage": milestone, "step": step, "data": source, "fingerprint": dataset.fingerprint, "report": report, "stories": stories});
             let overall_step = self.overall_step();
             if let Some(tracker) = &mut self.tracker {
                 let scores = line["report"]["guard"].as_object().into_iter().flatten();
@@ -47,7 +49,7 @@ impl Run<'_> {
             }
             self.folder.iter().try_for_each(|folder| folder.evaluations.append(&line))?;
         }
-        self.folder.iter().try_for_each(|folder| folder.point_to_best(best(folder, config)?))
+        self.folder.iter().try_for_each(|folder| folder.point_to_best(best(folder, self.setup)?))
     }
 
     /// Whether `eval.every` falls on the step just done.
@@ -57,17 +59,23 @@ impl Run<'_> {
     }
 }
 
-/// The checkpoint with the highest score on the first entry of `data.eval`; of equals, the last.
-pub fn best(folder: &RunFolder, config: &Config) -> Result<Option<PathBuf>> {
-    let Some(source) = config.data.eval.first().filter(|_| config.eval.every > 0) else {
+/// The checkpoint with the highest score on the rows that `data.eval` starts with; of equals, the last.
+fn best(folder: &RunFolder, setup: &Setup) -> Result<Option<PathBuf>> {
+    let config = &setup.config;
+    let Some((_, data)) = setup.eval.first().filter(|_| config.eval.every > 0) else {
         return Ok(None);
     };
+    let all = data.summary.trajectories;
+    let rows = if config.eval.limit == 0 { all } else { all.min(config.eval.limit) };
     let scored = |line: Value| {
         let stage = serde_json::from_value(line["stage"].clone()).ok()?;
         let path = checkpoints::path(&config.output, stage, line["step"].as_u64()? as usize);
         let score =
             line["report"]["guard"][json!(config.eval.best_by).as_str()?]["value"].as_f64()?;
-        (line["data"] == *source && path.exists()).then_some((score, path))
+        (line["fingerprint"] == data.fingerprint
+            && line["report"]["trajectories"] == rows
+            && path.exists())
+        .then_some((score, path))
     };
     let candidates = folder.evaluations.read()?.into_iter().filter_map(scored);
     Ok(candidates.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, path)| path))

@@ -107,16 +107,19 @@ impl RunFolder {
         self.metrics.append(&line(metrics.values.clone()))
     }
 
-    /// Makes `best` a link to this checkpoint, or removes the link.
+    /// Makes `best` a link to this checkpoint. With none, the link stays as it is.
     pub fn point_to_best(&self, checkpoint: Option<PathBuf>) -> Result<()> {
+        let Some(name) = checkpoint.as_deref().and_then(Path::file_name) else { return Ok(()) };
         let (link, new) =
             (self.path.join(BEST), self.path.join(format!("{}{BEST}", files::PARTIAL)));
-        match checkpoint.as_deref().and_then(Path::file_name) {
-            Some(name) => symlink(name, &new).and_then(|()| fs::rename(new, &link)),
-            None if link.is_symlink() => fs::remove_file(&link),
-            None => Ok(()),
-        }
-        .with_context(|| link.display().to_string())
+        symlink(name, &new)
+            .and_then(|()| fs::rename(new, &link))
+            .with_context(|| link.display().to_string())
+    }
+
+    /// The checkpoint that `best` links to.
+    pub fn best(&self) -> Option<PathBuf> {
+        fs::read_link(self.path.join(BEST)).ok().map(|name| self.path.join(name))
     }
 
     pub fn sync_logs(&self) -> Result<LogBytes> {

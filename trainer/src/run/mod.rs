@@ -1,12 +1,12 @@
 //! A whole run: the warm start, then GRPO, with checkpoints and evaluations between the steps.
 
+mod agreement;
 mod checkpoint;
 mod evaluations;
 pub(crate) mod folder;
 mod progress;
 mod tracker;
 
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -16,11 +16,10 @@ use anyhow::{Result, bail, ensure};
 use checkpoint::State;
 use folder::RunFolder;
 use progress::Progress;
-use serde_json::json;
 use tch::Tensor;
 use tracker::Tracker;
 use turnwise_backend::{Launch, Ranks};
-use turnwise_data::{BadInput, Key, files};
+use turnwise_data::{Key, files};
 use turnwise_guard::checkpoints::{self, Stage};
 use turnwise_rollout::Policy;
 
@@ -66,7 +65,7 @@ pub fn train(config: Config, resume: bool, stop: &AtomicBool) -> Result<String> 
     let mut policy = setup.load_policy(prompter, compute)?;
     let folder = ranks.is_first().then(|| RunFolder::open(&config.output, resume)).transpose()?;
     let resumed = checkpoints::newest(&config.output)?;
-    check_ranks_agree(ranks, &setup, resumed.as_deref())?;
+    agreement::check(ranks, &setup, resumed.as_deref())?;
     let mut run = Run {
         setup: &setup,
         ranks,
@@ -111,32 +110,10 @@ pub fn train(config: Config, resume: bool, stop: &AtomicBool) -> Result<String> 
     folder.map_or(Ok(String::new()), |folder| finish(config, &folder))
 }
 
-/// Ranks that read other files or settings would train on, and be silently wrong.
-fn check_ranks_agree(ranks: &Ranks, setup: &Setup, resumed: Option<&Path>) -> Result<()> {
-    let mut own = setup.config.flatten();
-    own.retain(|(key, _)| !["output", "data.train"].contains(&key.as_str()));
-    own.push(("the content of data.train".into(), json!(setup.train.fingerprint)));
-    own.push((
-        "the newest checkpoint in output".into(),
-        json!(resumed.and_then(|path| path.file_name()?.to_str())),
-    ));
-    let all = ranks.gather(own)?;
-    for (rank, theirs) in all.iter().enumerate() {
-        if let Some(((what, first), (_, other))) = all[0].iter().zip(theirs).find(|(a, b)| a != b) {
-            return Err(BadInput(format!(
-                "{what} is {first} on rank 0 and {other} on rank {rank}; ranks need the same \
-                 config and data, and one shared `output`"
-            ))
-            .into());
-        }
-    }
-    Ok(())
-}
-
 fn finish(config: &Config, folder: &RunFolder) -> Result<String> {
     let mut summary = evaluations::table(&folder.evaluations.read()?);
     summary += &format!("Run: {}", config.output.display());
-    if let Some(best) = evaluations::best(folder, config)? {
+    if let Some(best) = folder.best() {
         summary += &format!("\nBest: {}", best.display());
     }
     if config.train.export {
@@ -205,7 +182,7 @@ impl Run<'_> {
                 metrics.set("learning_rate", learning_rate);
                 metrics.set("seconds", started.elapsed().as_secs_f64());
                 progress.iter().for_each(|progress| progress.advance(&metrics));
-                self.state.step = step;
+                (self.state.step, self.state.ended_stage) = (step, step == steps);
                 self.state.skipped_in_a_row =
                     if metrics.applied { 0 } else { self.state.skipped_in_a_row + 1 };
                 self.record(metrics)?;
