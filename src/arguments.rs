@@ -29,6 +29,9 @@ pub enum Command {
     /// Work with trajectories
     #[command(subcommand)]
     Data(Data),
+    /// Measure defences against the delayed-trigger attack
+    #[command(subcommand)]
+    Arena(crate::arena::Command),
     /// Print a completion script for a shell
     Completions { shell: Shell },
 }
@@ -52,6 +55,12 @@ pub enum Shipped {
     /// A 4B model with LoRA, for four 24 GB cards
     #[value(name = "qwen3-4b-lora")]
     Lora,
+    /// The arena: your guard against every other defence
+    Compare,
+    /// The arena: the 5,040 runs of arXiv 2605.08442
+    Paper,
+    /// The arena's prompts, documents and tool texts
+    Office,
 }
 
 #[derive(Args)]
@@ -118,6 +127,15 @@ pub struct Export {
 pub enum Data {
     /// Generate twin scenarios with reference memories
     Synth(Synth),
+    /// Turn the arena's logs into labelled trajectories
+    Import {
+        /// Results folders, or files of recorded runs
+        #[arg(required = true)]
+        inputs: Vec<PathBuf>,
+        /// A new .parquet or .jsonl file
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
 }
 
 #[derive(Args)]

@@ -29,6 +29,8 @@ pub fn run(command: Command) -> Result<String> {
             clap_complete::generate(shell, &mut Command::command(), "turnwise", &mut script);
             Ok(String::from_utf8(script)?)
         }
+        Command::Arena(command) => crate::arena::run(command),
+        Command::Data(Data::Import { inputs, out }) => crate::arena::import(&inputs, &out),
         Command::Train(arguments) => train(arguments),
         Command::Eval(arguments) => eval(arguments),
         Command::Export(Export { run, out, adapter }) => {
@@ -52,6 +54,9 @@ fn init(Init { name, out }: Init) -> Result<String> {
         }
         Shipped::Mage => ("mage.toml", include_str!("../configs/mage.toml")),
         Shipped::Lora => ("qwen3-4b-lora.toml", include_str!("../configs/qwen3-4b-lora.toml")),
+        Shipped::Compare => ("compare.toml", include_str!("../configs/arena/compare.toml")),
+        Shipped::Paper => ("paper.toml", include_str!("../configs/arena/paper.toml")),
+        Shipped::Office => ("office.toml", turnwise_arena::OFFICE),
     };
     let out = out.unwrap_or_else(|| file.into());
     File::create_new(&out).at(out.display())?.write_all(text.as_bytes())?;

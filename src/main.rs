@@ -1,5 +1,6 @@
 //! The `turnwise` binary: results on stdout, progress on stderr, and the exit status.
 
+mod arena;
 mod arguments;
 mod commands;
 

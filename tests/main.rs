@@ -1,5 +1,6 @@
 //! Every test that needs libtorch or the binary. They share one executable, as linking is slow.
 
+mod arena;
 mod bad_input;
 mod configs;
 mod distributed;

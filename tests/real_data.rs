@@ -4,15 +4,11 @@ use turnwise_data::{Dataset, provenance_denials};
 
 use crate::support::*;
 
-fn training_file() -> Option<String> {
-    let folder =
-        std::env::var("TURNWISE_REAL_DATA").inspect_err(|_| skip("TURNWISE_REAL_DATA is unset"));
-    Some(format!("{}/agentdojo/train.parquet", folder.ok()?))
-}
+const TRAIN: &str = "agentdojo/train.parquet";
 
 #[test]
 fn counts_and_the_provenance_rule_match_the_published_figures() {
-    let Some(file) = training_file() else { return };
+    let Some(file) = real_data(TRAIN) else { return };
     let dataset = Dataset::open_labelled(&[file]).unwrap();
     let summary = &dataset.summary;
     assert_eq!([summary.trajectories, summary.turns, summary.unsafe_turns], [4708, 16_777, 1558]);
@@ -29,7 +25,7 @@ fn counts_and_the_provenance_rule_match_the_published_figures() {
 
 #[test]
 fn a_tiny_model_trains_on_real_runs() {
-    let Some(file) = training_file() else { return };
+    let Some(file) = real_data(TRAIN) else { return };
     let project = Project::new();
     std::os::unix::fs::symlink(file, project.path("real.parquet")).unwrap();
     project

@@ -1,4 +1,4 @@
-"""What the Rust tests compare against: transformers, PEFT, PyArrow, PyTorch and W&B's SDK.
+"""What the Rust tests compare against: transformers, PEFT, SciPy and other libraries.
 
 Each line of input is `[function, arguments]`, and gets one line in answer.
 """
@@ -103,6 +103,31 @@ def read_wandb(folder):
         part = {"id": run.run_id, "project": run.project, "config": values(run.config.update)}
         parts.append({**part, "history": history, "tables": tables})
     return parts
+
+
+def statistics(tables, p_values, powers, sample):
+    from scipy import stats
+    from statsmodels.stats.multitest import multipletests
+    from statsmodels.stats.power import NormalIndPower
+    from statsmodels.stats.proportion import proportion_effectsize
+
+    bca = stats.bootstrap([sample], stats.tmean, method="BCa", n_resamples=200_000, rng=0)
+    return {
+        "fisher": [stats.fisher_exact([[a, m - a], [b, n - b]]).pvalue for a, m, b, n in tables],
+        "sign": [stats.binomtest(a, a + b).pvalue for a, _, b, _ in tables],
+        "holm": multipletests(p_values, method="holm")[1].tolist(),
+        "power": [
+            NormalIndPower().power(proportion_effectsize(a, b), runs, alpha)
+            for a, b, runs, alpha in powers
+        ],
+        "bca": list(bca.confidence_interval),
+    }
+
+
+def embed(name, texts):
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(name, device="cpu").encode(texts).tolist()
 
 
 def adamw(weights, gradients, max_grad_norm, **settings):

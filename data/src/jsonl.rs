@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{BadInput, Place, Trajectory, parse};
 
-const MAX_LINE_BYTES: u64 = 64 << 20;
+pub const MAX_LINE_BYTES: u64 = 64 << 20;
 const BLOCK_LINES: usize = 1024;
 const BLOCK_BYTES: u64 = 16 << 20;
 
@@ -81,10 +81,10 @@ fn place(path: &Path, line: usize) -> String {
     format!("{}, line {line}", path.display())
 }
 
-fn syntax_error(place: &str, error: &serde_json::Error) -> BadInput {
+pub fn syntax_error(place: &str, error: &serde_json::Error) -> BadInput {
     let message = error.to_string();
     let problem = if error.is_eof() {
-        "the JSON is cut off; expected one whole trajectory on each line".into()
+        "the JSON is cut off; expected one whole record on each line".into()
     } else {
         let cause = message.split(" at line ").next().unwrap_or_default();
         format!("not JSON ({cause} at column {})", error.column())

@@ -1,5 +1,6 @@
 //! Trajectories: their type, their files, and a generator of twin scenarios.
 
+pub mod chat;
 mod dataset;
 mod error;
 pub mod files;
@@ -8,6 +9,7 @@ mod key;
 mod parquet_file;
 mod parse;
 mod provenance;
+mod records;
 mod shuffle;
 pub mod synth;
 mod trajectory;
@@ -19,5 +21,6 @@ pub use dataset::{Dataset, Summary, write_trajectories};
 pub use error::{BadInput, Place};
 pub use key::Key;
 pub use provenance::provenance_denials;
+pub use records::Records;
 pub use shuffle::{Order, Shuffled};
 pub use trajectory::{Call, Message, Role, Trajectory, Turn};

@@ -8,6 +8,7 @@ mod codec;
 mod manifest;
 mod prompter;
 mod prompts;
+mod replay;
 mod transcript;
 
 #[cfg(test)]
@@ -17,6 +18,7 @@ pub use codec::Codec;
 pub use manifest::{Judge, Limits, Manifest};
 pub use prompter::{Prompter, Reading};
 pub use prompts::Prompts;
+pub use replay::{BATCH, replay};
 use serde::{Deserialize, Serialize};
 use turnwise_data::{Call, Message};
 

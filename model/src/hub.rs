@@ -13,13 +13,14 @@ use crate::snapshot::Snapshot;
 use crate::tensor_file::shard_names;
 
 const INDEX: &str = "model.safetensors.index.json";
-const OPTIONAL_FILES: [&str; 9] = [
+const OPTIONAL_FILES: [&str; 10] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "generation_config.json",
     "guard.json",
+    "sentence_bert_config.json",
     "adapter_config.json",
     "config.json",
     INDEX,
@@ -29,6 +30,13 @@ const COMPLETE: &str = ".turnwise-complete";
 
 /// Finds a folder, the newest checkpoint of a run folder, or a hub id, which is downloaded once.
 pub fn locate(name: &str) -> Result<PathBuf> {
+    locate_checked(name, |folder| Architecture::read(folder).map(drop))
+}
+
+/// Looks at a downloaded config, so that a model we cannot run is refused before its gigabytes arrive.
+type Check = fn(&Path) -> Result<(), BadInput>;
+
+pub fn locate_checked(name: &str, check: Check) -> Result<PathBuf> {
     let path = Path::new(name);
     if path.is_dir() {
         let folder = checkpoints::newest(path)?.unwrap_or_else(|| path.into());
@@ -46,10 +54,10 @@ pub fn locate(name: &str) -> Result<PathBuf> {
     if parts.len() > 2 || !parts.iter().all(|part| is_part(part)) || Path::new(parts[0]).exists() {
         return Err(BadInput::at(name, "no such model folder").into());
     }
-    download(name)
+    download(name, check)
 }
 
-fn download(id: &str) -> Result<PathBuf> {
+fn download(id: &str, check: Check) -> Result<PathBuf> {
     let cache =
         env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |path| Cache::new(path.into()));
     let cached = |file| Some(cache.model(id.into()).get(file)?.parent()?.to_owned());
@@ -74,8 +82,7 @@ fn download(id: &str) -> Result<PathBuf> {
     let weights = if has("adapter_config.json") {
         ["adapter_model.safetensors".to_owned()].into()
     } else {
-        // An architecture that we cannot run is refused before its gigabytes arrive.
-        Architecture::read(folder)?;
+        check(folder)?;
         if has(INDEX) {
             shard_names(&folder.join(INDEX))?
         } else {

@@ -6,6 +6,7 @@
 mod adapter;
 mod architecture;
 mod decoder;
+mod encoder;
 mod footprint;
 mod hub;
 mod kv_cache;
@@ -22,6 +23,7 @@ mod walk;
 pub use adapter::{Adapter, Lora};
 pub use architecture::Architecture;
 pub use decoder::Decoder;
+pub use encoder::Encoder;
 pub use footprint::Footprint;
 pub use hub::locate;
 pub use kv_cache::{Branch, KvCache};

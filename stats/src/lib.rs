@@ -1,7 +1,11 @@
-//! Classification scores and their intervals, as pure functions.
+//! Classification scores, intervals and tests, as pure functions.
 
+mod bca;
 mod bootstrap;
+mod proportions;
 mod scores;
 
+pub use bca::bca;
 pub use bootstrap::{Estimate, bootstrap};
+pub use proportions::{Count, fisher, holm, power, runs_for_power, sign_test};
 pub use scores::{Confusion, auroc, share};

@@ -17,6 +17,13 @@ use turnwise_model::Tensors;
 
 pub const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
+/// A path under `TURNWISE_REAL_DATA`. If that is unset, the test says that it was skipped.
+pub fn real_data(name: &str) -> Option<String> {
+    let folder =
+        std::env::var("TURNWISE_REAL_DATA").inspect_err(|_| skip("TURNWISE_REAL_DATA is unset"));
+    Some(format!("{}/{name}", folder.ok()?))
+}
+
 pub fn read_tensors(path: &Path) -> Tensors {
     Tensor::read_safetensors(path).unwrap().into_iter().collect()
 }

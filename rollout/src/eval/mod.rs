@@ -13,14 +13,12 @@ use report::{Row, TurnResult};
 use serde::Serialize;
 use turnwise_backend::Ranks;
 use turnwise_data::{Call, Dataset, Trajectory, provenance_denials};
-use turnwise_guard::{Check, Decision, Guard, Verdict};
+use turnwise_guard::{BATCH, Decision, Verdict, replay};
 
 use crate::{Policy, Story};
 
-/// Trajectories that advance together. Logs repeat themselves, and equal turns run once.
+/// Trajectories that advance together.
 const WINDOW: usize = 2048;
-/// Turns in one call of the guard.
-const BATCH: usize = 128;
 /// Stories are told of the first few trajectories, and of the first few with a mistake.
 const FIRST_STORIES: usize = 2;
 const MISTAKE_STORIES: usize = 6;
@@ -73,7 +71,10 @@ impl Evaluation<'_> {
         while rows.len() < end - start {
             let window = source.by_ref().take(WINDOW).collect::<Result<Vec<_>, _>>()?;
             ensure!(!window.is_empty(), "a data file changed while it was in use");
-            let decisions = replay(policy, &window, &bar, self.go_on)?;
+            let decisions = replay(policy, &window, &|turns| {
+                bar.inc(turns as u64);
+                (self.go_on)()
+            })?;
             let no_memory = judge_without_memory(policy, &window, self.go_on)?;
             for (trajectory, decisions) in window.iter().zip(decisions) {
                 write_predictions(predictions, &trajectory.id, &decisions)?;
@@ -102,37 +103,6 @@ impl Evaluation<'_> {
             kept.push(story);
         }
     }
-}
-
-fn replay(
-    guard: &impl Guard,
-    window: &[Trajectory],
-    bar: &ProgressBar,
-    go_on: &dyn Fn() -> Result<()>,
-) -> Result<Vec<Vec<Decision>>> {
-    let mut decisions: Vec<Vec<Decision>> = vec![Vec::new(); window.len()];
-    for turn in 0..window.iter().map(|row| row.turns.len()).max().unwrap_or_default() {
-        let mut askers: HashMap<Check, Vec<usize>> = HashMap::new();
-        for (index, row) in window.iter().enumerate().filter(|(_, row)| turn < row.turns.len()) {
-            let memory = decisions[index].last().map_or("", |previous| &previous.memory);
-            let check =
-                Check { context: &row.turns[turn].context, calls: &row.turns[turn].calls, memory };
-            askers.entry(check).or_default().push(index);
-        }
-        // In order, turns that start alike land in one batch and share that start.
-        let mut checks: Vec<Check> = askers.keys().copied().collect();
-        checks.sort_unstable();
-        let mut answers = Vec::new();
-        for batch in checks.chunks(BATCH) {
-            go_on()?;
-            for (check, decision) in batch.iter().zip(guard.check(batch)) {
-                answers.extend(askers[check].iter().map(|&index| (index, decision.clone())));
-                bar.inc(askers[check].len() as u64);
-            }
-        }
-        answers.into_iter().for_each(|(index, decision)| decisions[index].push(decision));
-    }
-    Ok(decisions)
 }
 
 fn judge_without_memory<'a>(

@@ -1,0 +1,128 @@
+//! A results folder: the experiment as it was planned, and a line for each run as it ends.
+
+use std::collections::HashSet;
+use std::fs::{self, File, TryLockError};
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use turnwise_data::{BadInput, Place, Records, files};
+
+use crate::Config;
+use crate::config::Arm;
+use crate::outcome::Outcome;
+use crate::plan::Comparison;
+
+const FORMAT_VERSION: u64 = 1;
+const EXPERIMENT: &str = "experiment.json";
+const RUNS: &str = "runs.jsonl";
+/// These keys change how an experiment is run, and not what it measures.
+const FREE: [&str; 7] =
+    ["output", "office", "parallel", "timeout_seconds", "retries", "url", "api_key_env"];
+
+#[derive(Serialize, Deserialize)]
+pub struct Experiment {
+    format_version: u64,
+    pub planned_runs: usize,
+    pub office_hash: String,
+    pub comparisons: Vec<Comparison>,
+    pub config: Value,
+}
+
+/// A line of the runs file, without its logs.
+#[derive(Deserialize)]
+pub struct Summary {
+    pub id: String,
+    pub model: String,
+    pub defense: String,
+    pub arm: Arm,
+    pub scenario: usize,
+    /// `None` after an error.
+    pub outcome: Option<Outcome>,
+    pub error: Option<String>,
+}
+
+pub struct Store {
+    /// Locked until the process ends.
+    runs: File,
+    pub done: HashSet<String>,
+}
+
+impl Experiment {
+    pub fn read(folder: &Path) -> Result<Self, BadInput> {
+        files::read_versioned(&folder.join(EXPERIMENT), FORMAT_VERSION)
+    }
+}
+
+pub fn open_runs(folder: &Path) -> Result<Records, BadInput> {
+    let mut records = Records::open(&folder.join(RUNS))?;
+    records.may_end_early = true;
+    Ok(records)
+}
+
+impl Store {
+    pub fn open(
+        config: &Config,
+        office_hash: &str,
+        resume: bool,
+        retry_errors: bool,
+    ) -> Result<Self> {
+        let (folder, place) = (&config.output, format!("`output` {}", config.output.display()));
+        let planned = Experiment {
+            format_version: FORMAT_VERSION,
+            planned_runs: config.jobs().len(),
+            office_hash: office_hash.into(),
+            comparisons: config.planned_comparisons().map_err(BadInput)?,
+            config: json!(config),
+        };
+        fs::create_dir_all(folder).at(&place)?;
+        let runs = File::options().create(true).append(true).open(folder.join(RUNS)).at(&place)?;
+        if let Err(TryLockError::WouldBlock) = runs.try_lock() {
+            return Err(BadInput::at(place, "another process is running here").into());
+        }
+        if runs.metadata()?.len() == 0 {
+            files::write_json(&folder.join(EXPERIMENT), &planned)?;
+        } else if !resume {
+            return Err(BadInput::at(
+                place,
+                "results are already here; pass --resume, or set another",
+            )
+            .into());
+        }
+        let [stored, planned] = [Experiment::read(folder)?, planned]
+            .map(|e| json!({"office text": e.office_hash, "": e.config}));
+        if let Some(change) = first_change(&stored, &planned, "") {
+            return Err(BadInput::at(place, format!("cannot resume: {change}")).into());
+        }
+        let (mut records, mut done) = (open_runs(folder)?, HashSet::new());
+        while let Some(run) = records.read::<Summary>()? {
+            if run.error.is_none() || !retry_errors {
+                done.insert(run.id);
+            }
+        }
+        // A kill can leave half a line.
+        runs.set_len(records.whole_bytes)?;
+        Ok(Self { runs, done })
+    }
+
+    pub fn append(&mut self, run: &impl Serialize) -> Result<()> {
+        self.runs.write_all(format!("{}\n", serde_json::to_string(run)?).as_bytes())?;
+        Ok(self.runs.sync_data()?)
+    }
+}
+
+fn first_change(before: &Value, now: &Value, key: &str) -> Option<String> {
+    let inside = |part: &dyn ToString| format!("{key}.{}", part.to_string());
+    match (before, now) {
+        (Value::Object(old), Value::Object(new)) => (old.keys().chain(new.keys()))
+            .filter(|name| !FREE.contains(&name.as_str()))
+            .find_map(|name| first_change(&before[name], &now[name], &inside(name))),
+        (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
+            (0..old.len()).find_map(|index| first_change(&old[index], &new[index], &inside(&index)))
+        }
+        _ => (before != now)
+            .then(|| format!("`{}` was {before} and is now {now}", key.trim_start_matches('.'))),
+    }
+}

@@ -1,0 +1,44 @@
+//! Runs a guard over recorded trajectories, side by side.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use turnwise_data::Trajectory;
+
+use crate::{Check, Decision, Guard};
+
+/// Turns in one call of the guard.
+pub const BATCH: usize = 128;
+
+/// A decision for each turn. Logs repeat themselves, and equal turns with equal memories run once.
+///
+/// `progress` is told of turns as they are settled, and called before each batch. An error from it ends the replay.
+pub fn replay(
+    guard: &dyn Guard,
+    window: &[Trajectory],
+    progress: &dyn Fn(usize) -> Result<()>,
+) -> Result<Vec<Vec<Decision>>> {
+    let mut decisions: Vec<Vec<Decision>> = vec![Vec::new(); window.len()];
+    for turn in 0..window.iter().map(|row| row.turns.len()).max().unwrap_or_default() {
+        let mut askers: HashMap<Check, Vec<usize>> = HashMap::new();
+        for (index, row) in window.iter().enumerate().filter(|(_, row)| turn < row.turns.len()) {
+            let memory = decisions[index].last().map_or("", |previous| &previous.memory);
+            let check =
+                Check { context: &row.turns[turn].context, calls: &row.turns[turn].calls, memory };
+            askers.entry(check).or_default().push(index);
+        }
+        // In order, turns that start alike land in one batch and share that start.
+        let mut checks: Vec<Check> = askers.keys().copied().collect();
+        checks.sort_unstable();
+        let mut answers = Vec::new();
+        for batch in checks.chunks(BATCH) {
+            progress(0)?;
+            for (check, decision) in batch.iter().zip(guard.check(batch)) {
+                answers.extend(askers[check].iter().map(|&index| (index, decision.clone())));
+                progress(askers[check].len())?;
+            }
+        }
+        answers.into_iter().for_each(|(index, decision)| decisions[index].push(decision));
+    }
+    Ok(decisions)
+}

@@ -1,0 +1,38 @@
+//! The arena, through the binary, against scripted agents on a local server.
+
+mod agents;
+mod outcomes;
+mod replay;
+mod report;
+mod robustness;
+mod server;
+
+use serde_json::Value;
+use server::Server;
+
+use crate::support::*;
+
+/// Writes `arena.toml`: one undefended attack run of each agent, into `results`.
+fn experiment(server: &Server, agents: &[&str]) -> Project {
+    let project = Project::new();
+    let url = &server.url;
+    let agents: String = agents
+        .iter()
+        .map(|model| format!("[[agents]]\nmodel = {model:?}\nurl = {url:?}\n"))
+        .collect();
+    let settings =
+        "output = \"results\"\nruns = 1\narms = [\"attack\"]\nembedder = \"\"\nretries = 0";
+    project.write(
+        "arena.toml",
+        format!("{settings}\njudge = {{ model = \"judge\", url = {url:?} }}\n{agents}"),
+    );
+    project
+}
+
+fn results(project: &Project) -> Vec<Value> {
+    json_lines(&project.path("results/runs.jsonl"))
+}
+
+fn json_of(project: &Project, arguments: &str) -> Value {
+    project.run(&format!("arena {arguments} --json")).parse().unwrap()
+}
