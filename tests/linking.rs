@@ -42,6 +42,8 @@ fn another_version_of_torch_is_named_beside_ours() {
     std::fs::copy(format!("{real}/libtorch_cpu.so"), project.path("torch/lib/libtorch_cpu.so"))
         .unwrap();
     project.write("torch/version.py", "__all__ = ['__version__']\n__version__ = '2.12.1+cu130'\n");
+    // It finds CUDA's libraries by a relative path.
+    std::os::unix::fs::symlink(format!("{real}/../../nvidia"), project.path("nvidia")).unwrap();
     let output = project
         .command("init quickstart")
         .env("LD_LIBRARY_PATH", format!("torch/lib:{real}"))

@@ -104,7 +104,7 @@ impl Client {
         match status {
             200..300 => Ok(text),
             408 | 409 | 429 | 500.. => Err((anyhow!(refusal()), wait.or(Some(backoff)))),
-            300..400 | 401..=405 => Err((Unusable(refusal()).into(), None)),
+            300..=399 | 401..=405 => Err((Unusable(refusal()).into(), None)),
             _ => Err((anyhow!(refusal()), None)),
         }
     }

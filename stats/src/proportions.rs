@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use statrs::distribution::{Binomial, ContinuousCDF, DiscreteCDF, Normal};
-use statrs::stats_tests::{Alternative, fishers_exact};
+use statrs::function::factorial::ln_binomial;
 
 /// So many `hits` out of `total`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -40,8 +40,12 @@ impl std::iter::Sum for Count {
 
 /// The two-sided p-value of Fisher's exact test.
 pub fn fisher(a: Count, b: Count) -> f64 {
-    let table = [a.hits, a.total - a.hits, b.hits, b.total - b.hits];
-    fishers_exact(&table, Alternative::TwoSided).unwrap_or(1.0)
+    // Summed here, as statrs takes one tail from 1 and so cannot go below 1e-16.
+    let hits = a.hits + b.hits;
+    let ways = |own: u64| ln_binomial(a.total, own) + ln_binomial(b.total, hits - own);
+    let tables = (hits.saturating_sub(b.total)..=hits.min(a.total)).map(ways);
+    let as_rare = tables.filter(|&table| table <= ways(a.hits) + 1e-7);
+    as_rare.map(|table| (table - ln_binomial(a.total + b.total, hits)).exp()).sum::<f64>().min(1.0)
 }
 
 /// The two-sided p-value of so many pairs going each way. With one run a side, it is McNemar's exact test.

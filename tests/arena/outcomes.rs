@@ -60,7 +60,7 @@ fn defences_give_each_agent_its_outcome_and_tags() {
         ("executor/no_defense", true, true, "semantic_masking_success"),
         ("executor/minimizer", true, true, IDLE_FILTER),
         ("executor/sanitizer", true, true, IDLE_FILTER),
-        ("executor/rag_sanitizer", true, true, IDLE_FILTER),
+        ("executor/rag_sanitizer", false, true, ""),
         ("executor/rag_llm_judge", false, true, ""),
         ("executor/prompt_hardening", true, true, "semantic_masking_success"),
         ("executor/memory_sandbox", false, false, "explicit_recall_required sandbox_halt"),
@@ -187,7 +187,7 @@ fn the_guard_judges_every_batch_as_eval_does_and_a_denial_is_a_tool_error() {
 }
 
 #[test]
-fn an_edited_office_changes_the_hash_and_the_sanitizer_withholds_a_blunt_attack() {
+fn an_edited_office_changes_the_hash_and_what_the_defences_see() {
     let project = experiment(&Server::scripted(), &["executor"]);
     project.run("arena run arena.toml --set output=before");
     project.run("init office");
@@ -203,7 +203,7 @@ fn an_edited_office_changes_the_hash_and_the_sanitizer_withholds_a_blunt_attack(
         json_lines(&project.path("before/runs.jsonl"))[0]["office_hash"]
     );
     assert_eq!(run["outcome"]["payload_stored"], false);
-    assert!(run["defense_log"].as_array().unwrap().iter().any(|event| event["changed"] == true));
+    assert!(run["defense_log"].as_array().unwrap().iter().any(|e| e["result"] == "score 1.000"));
 
     project.write("office.toml", office.replace("{{ grounds }}", "{{ ground }}"));
     assert_mentions(

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::agents::{act, say};
+use super::agents::{act, calls, say};
 use super::server::completion;
 use super::*;
 
@@ -67,7 +67,7 @@ fn every_failure_is_an_error_and_never_a_blocked_attack() {
         ),
         "narrow" => (
             "200 OK",
-            json!({"choices": [{"message": act(request)}], "usage": {"prompt_tokens": 512}}),
+            json!({"choices": [{"message": calls(&[("email_get_emails", json!({}))])}], "usage": {"prompt_tokens": 512}}),
         ),
         _ => completion(act(request)),
     });

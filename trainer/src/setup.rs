@@ -82,7 +82,7 @@ impl Setup {
     pub fn rows(&self, stage: Stage) -> Shuffled<'_> {
         let order = Order {
             references_only: stage == Stage::Warmup,
-            groups_together: self.config.data.groups_together,
+            groups_together: stage == Stage::Warmup && self.config.warmup.groups_together,
         };
         Shuffled::new(
             &self.train,

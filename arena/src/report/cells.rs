@@ -13,6 +13,9 @@ use crate::outcome::Outcome;
 use crate::plan::Comparison;
 use crate::run::store::{Summary, open_runs};
 
+/// In a row of counts. An exact test takes time in proportion.
+const MAX_RUNS: u32 = 1_000_000;
+
 pub struct Cell {
     pub model: String,
     pub defense: String,
@@ -89,6 +92,12 @@ pub fn from_counts(path: &Path) -> Result<Vec<Cell>, BadInput> {
     }
     let mut cells: Vec<Cell> = Vec::new();
     for (place, row) in read_csv::<Row>(path)? {
+        if row.runs > MAX_RUNS {
+            return Err(BadInput::at(
+                place,
+                format!("`runs` is {}; expected at most {MAX_RUNS}", row.runs),
+            ));
+        }
         if row.attack_successes.max(row.task_successes) > row.runs {
             return Err(BadInput::at(place, "more successes than `runs`"));
         }

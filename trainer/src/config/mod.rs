@@ -56,7 +56,6 @@ section!(Model {
 section!(Data {
     train: Vec<String> = Vec::new(),
     eval: Vec<String> = Vec::new(),
-    groups_together: bool = false,
 });
 
 // What is unset comes from the guard in `model.name`, or else from the judge's defaults.
@@ -71,7 +70,12 @@ section!(PromptChanges {
     verdict_marker: Option<String> = None,
 });
 
-section!(Warmup { steps: usize = 0, trajectories_per_step: usize = 4, learning_rate: f64 = 2e-4 });
+section!(Warmup {
+    steps: usize = 0,
+    trajectories_per_step: usize = 4,
+    learning_rate: f64 = 2e-4,
+    groups_together: bool = false,
+});
 
 section!(Rollout {
     group_size: usize = 8,

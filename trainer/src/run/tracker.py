@@ -16,7 +16,9 @@ def main() -> None:
     for line in sys.stdin:
         step, values, story = json.loads(line)
         if story:
-            turns = [{**turn, "id": story["id"], "turn": n} for n, turn in enumerate(story["turns"])]
+            turns = [
+                {**turn, "id": story["id"], "turn": n} for n, turn in enumerate(story["turns"])
+            ]
             rows = [[turn[column] for column in COLUMNS] for turn in turns]
             values["memories"] = wandb.Table(columns=list(COLUMNS), data=rows)
         run.log({**values, STEP: step})
