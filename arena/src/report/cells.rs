@@ -150,6 +150,9 @@ pub fn read_comparisons(path: &Path, cells: &[Cell]) -> Result<Vec<Comparison>, 
 /// Each row that is not blank, after its place. Spreadsheets choose the delimiter and the headers' case.
 fn read_csv<T: DeserializeOwned>(path: &Path) -> Result<Vec<(String, T)>, BadInput> {
     let text = files::read_text(path)?;
+    // To the reader, a line of spaces is a row with too few fields.
+    let lines = text.lines().map(|line| if line.trim().is_empty() { "" } else { line });
+    let text = Vec::from_iter(lines).join("\n");
     let first = text.trim_start().lines().next().unwrap_or_default();
     let delimiter =
         [b'\t', b';', b','].into_iter().max_by_key(|&mark| first.matches(char::from(mark)).count());
