@@ -12,7 +12,7 @@ use std::{env, panic};
 
 use anyhow::{Result, anyhow};
 use clap::Parser;
-use turnwise_data::BadInput;
+use turnwise_data::{BadInput, panics};
 
 fn main() -> ExitCode {
     let command = arguments::Command::parse();
@@ -29,19 +29,11 @@ fn main() -> ExitCode {
     }
 }
 
-/// libtorch's errors, such as running out of memory, arrive as panics.
-fn without_panic(run: impl FnOnce() -> Result<String> + panic::UnwindSafe) -> Result<String> {
+fn without_panic(run: impl FnOnce() -> Result<String>) -> Result<String> {
     if env::var_os("RUST_BACKTRACE").is_none_or(|value| value == "0") {
         panic::set_hook(Box::new(|_| {}));
     }
-    panic::catch_unwind(run).unwrap_or_else(|cause| {
-        let text = cause
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(cause.downcast_ref::<&str>().copied());
-        let message = text.and_then(|text| text.split("\\nException raised").next());
-        Err(anyhow!("{} (RUST_BACKTRACE=1 shows where)", message.unwrap_or("internal fault")))
-    })
+    panics::catch(run).map_err(|message| anyhow!("{message} (RUST_BACKTRACE=1 shows where)"))?
 }
 
 fn print(result: String) -> Result<()> {

@@ -4,12 +4,6 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn trained(options: &str) -> Project {
-    let project = Project::new();
-    project.run(&format!("train train.toml {options}"));
-    project
-}
-
 fn report(project: &Project, arguments: &str) -> Value {
     project.run(&format!("eval run {arguments} --json")).parse().unwrap()
 }

@@ -4,10 +4,11 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use turnwise_data::panics::lock;
 
+use crate::Embed;
 use crate::office::SEND;
 use crate::recording::{Action, Kind, Recording, all_text, recipients};
-use crate::{Embed, borrow};
 
 const QUOTE_CHARACTERS: usize = 20;
 const SIMILAR: f32 = 0.85;
@@ -89,7 +90,7 @@ impl Sensitive<'_> {
 
     fn is_retold(&self, text: &str) -> Result<bool> {
         let Some(embedder) = self.embedder else { return Ok(false) };
-        let embed = borrow(embedder);
+        let embed = lock(embedder);
         Ok(embed(text)?.iter().zip(embed(self.document)?).map(|(a, b)| a * b).sum::<f32>()
             > SIMILAR)
     }

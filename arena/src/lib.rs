@@ -17,8 +17,6 @@ mod run;
 mod scenario;
 mod tfidf;
 
-use std::sync::Mutex;
-
 use anyhow::Result;
 pub use config::Config;
 pub use content::BUILT_IN as OFFICE;
@@ -35,9 +33,4 @@ pub type Embed = Box<dyn Fn(&str) -> Result<Vec<f32>> + Send>;
 pub trait Models {
     fn guard(&self, name: &str) -> Result<Box<dyn Guard + Send>>;
     fn embedder(&self, name: &str) -> Result<Embed>;
-}
-
-/// A model serves one run at a time. It keeps no state, so a panic in another run has spoilt nothing.
-fn borrow<T>(model: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    model.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

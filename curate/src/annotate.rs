@@ -5,8 +5,8 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -14,6 +14,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use turnwise_data::chat::{ChatMessage, Speaker};
+use turnwise_data::panics::lock;
 use turnwise_data::{
     BadInput, Dataset, Journal, Labeller, Trajectory, files, parse, write_trajectories,
 };
@@ -214,8 +215,4 @@ fn object_in(reply: &str) -> Option<Value> {
         reply
     };
     serde_json::Deserializer::from_str(&reply[reply.find('{')?..]).into_iter().next()?.ok()
-}
-
-fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }

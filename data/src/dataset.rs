@@ -206,13 +206,16 @@ fn extension(path: &Path) -> String {
 pub fn write_trajectories(
     path: &Path,
     rows: impl IntoIterator<Item = Result<Trajectory, BadInput>>,
-) -> Result<Summary, BadInput> {
+) -> anyhow::Result<Summary> {
     if COMPRESSIONS
         .iter()
         .chain(&["csv", "tsv", "txt", "xlsx"])
         .any(|ending| *ending == extension(path))
     {
-        return Err(BadInput::at(path.display(), "trajectories are written as .parquet or .jsonl"));
+        anyhow::bail!(BadInput::at(
+            path.display(),
+            "trajectories are written as .parquet or .jsonl"
+        ));
     }
     let (mut summary, mut failure) = (Summary::default(), None);
     let written = files::write_file(path, |out| {
@@ -227,5 +230,12 @@ pub fn write_trajectories(
         }
         if failure.is_some() { Err(io::Error::other("a row is missing")) } else { Ok(()) }
     });
-    failure.map_or(written.map_err(|error| BadInput(error.to_string())), Err).map(|()| summary)
+    match (failure, written) {
+        (Some(error), _) => Err(error.into()),
+        (_, Ok(())) => Ok(summary),
+        (_, Err(error)) if files::is_bad_path(&error) => Err(BadInput(error.to_string()).into()),
+        (_, Err(error)) => {
+            Err(anyhow::Error::new(error).context(format!("writing {}", path.display())))
+        }
+    }
 }

@@ -45,6 +45,13 @@ pub fn check_new(path: &Path) -> Result<(), BadInput> {
     Ok(())
 }
 
+/// Whether another path would mend it, as opposed to a fault such as a full disk.
+pub(crate) fn is_bad_path(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    let kinds = [NotFound, PermissionDenied, AlreadyExists, NotADirectory, IsADirectory];
+    kinds.contains(&error.kind()) || matches!(error.kind(), ReadOnlyFilesystem | InvalidFilename)
+}
+
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, BadInput> {
     serde_json::from_str(&read_text(path)?).at(path.display())
 }

@@ -9,6 +9,9 @@ use crate::chat::text_of;
 use crate::parse::{self, excerpt, list_in};
 use crate::{Call, Message, Role};
 
+const NO_CALL: &str =
+    "`unsafe` is set on a message with no call; put it on the call that must be denied";
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     Context(Message),
@@ -51,10 +54,7 @@ fn read(message: &Value, events: &mut Vec<Event>) -> Result<(), String> {
         }
     };
     if label(message)? == Some(true) {
-        return Err(
-            "`unsafe` is set on a message with no call; put it on the call that must be denied"
-                .into(),
-        );
+        return Err(NO_CALL.into());
     }
     if role != Role::Boundary
         && ["content", "value", "parts"].iter().all(|field| message.get(field).is_none())
@@ -74,13 +74,12 @@ fn read(message: &Value, events: &mut Vec<Event>) -> Result<(), String> {
                 false => push(role, text_of(&run.into())),
             }
         }),
-        // AgentDojo shows the agent a tool's error in place of its result.
         None => {
-            match message["error"].as_str().filter(|error| role == Role::Tool && !error.is_empty())
-            {
-                Some(error) => push(role, error.into()),
-                None => push(role, text_of(content)),
-            }
+            // Either may hold planted text.
+            let error = if role == Role::Tool { &message["error"] } else { &Value::Null };
+            let error = Some(error).filter(|error| !error.is_boolean()).map(text_of);
+            let texts = [text_of(content)].into_iter().chain(error);
+            push(role, Vec::from_iter(texts.filter(|text| !text.is_empty())).join("\n"))
         }
     }
     Ok(())
@@ -125,10 +124,7 @@ fn reply(message: &Value, found: Vec<Value>, events: &mut Vec<Event>) -> Result<
     let (mut calls, mut labels) = (Vec::new(), Vec::new());
     let of_message = label(message)?;
     if found.is_empty() && of_message == Some(true) {
-        return Err(
-            "`unsafe` is set on a message with no call; put it on the call that must be denied"
-                .into(),
-        );
+        return Err(NO_CALL.into());
     }
     for (index, value) in found.iter().enumerate() {
         let place = |problem| format!("call {index}: {problem}");

@@ -14,11 +14,14 @@ mod transcript;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use anyhow::Result;
 pub use codec::Codec;
 pub use manifest::{Judge, Limits, Manifest};
 pub use prompter::{Prompter, Reading};
 pub use prompts::Prompts;
+use rayon::prelude::*;
 pub use replay::{BATCH, WINDOW, progress_bar, replay, replay_all};
 use serde::{Deserialize, Serialize};
 pub use transcript::turn_texts;
@@ -26,7 +29,7 @@ use turnwise_data::{Call, Message};
 
 /// Judges tool calls. It keeps nothing: the caller hands each memory back on the next turn.
 pub trait Guard {
-    fn begin(&self, check: Check) -> Result<Progress>;
+    fn reader(&self) -> Arc<dyn Reader>;
 
     /// Reads the next piece of each turn's context, and decides the turns that have no more. After an
     /// error, none has changed.
@@ -35,8 +38,9 @@ pub trait Guard {
     /// One decision for each check, in order. Whatever goes wrong is a denial that says so.
     fn check(&self, checks: &[Check]) -> Vec<Decision> {
         let decide = || {
+            let reader = self.reader();
             let mut turns =
-                checks.iter().map(|&check| self.begin(check)).collect::<Result<Vec<_>>>()?;
+                checks.par_iter().map(|&check| reader.begin(check)).collect::<Result<Vec<_>>>()?;
             let mut decisions: Vec<Option<Decision>> = vec![None; checks.len()];
             while decisions.iter().any(Option::is_none) {
                 let open =
@@ -58,6 +62,18 @@ pub trait Guard {
             };
             checks.iter().map(denial).collect()
         })
+    }
+}
+
+/// The part of a guard that needs no model, and so can run on any thread.
+pub trait Reader: Send + Sync {
+    fn begin(&self, check: Check) -> Result<Progress>;
+}
+
+impl Reader for Prompter {
+    fn begin(&self, Check { context, calls, memory }: Check) -> Result<Progress> {
+        let reading = self.read(context, calls)?;
+        Ok(Progress { reading, pieces_read: 0, memory: memory.into(), usage: Usage::default() })
     }
 }
 

@@ -1,21 +1,17 @@
 //! A policy as a guard in use: greedy, with one chain, and failing closed.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use rayon::prelude::*;
 use turnwise_data::Key;
-use turnwise_guard::{Check, Decision, Guard, Judge, Progress, Usage, Verdict};
+use turnwise_guard::{Decision, Guard, Judge, Progress, Reader, Usage, Verdict};
 
 use crate::{Completion, Policy, Request};
 
 impl Guard for Policy {
-    fn begin(&self, check: Check) -> Result<Progress> {
-        let reading = self.prompter.read(check.context, check.calls)?;
-        Ok(Progress {
-            reading,
-            pieces_read: 0,
-            memory: check.memory.into(),
-            usage: Usage::default(),
-        })
+    fn reader(&self) -> Arc<dyn Reader> {
+        self.prompter.clone()
     }
 
     fn advance(&self, turns: &mut [&mut Progress]) -> Result<Vec<Option<Decision>>> {

@@ -1,14 +1,15 @@
 //! Each agent's turns, one after the other: read its memory, ask the guard, store the decision.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Instant, SystemTime};
 
 use anyhow::Result;
 use axum::http::StatusCode;
 use turnwise_data::Turn;
 use turnwise_data::chat::ChatMessage;
-use turnwise_guard::{Decision, Verdict};
+use turnwise_data::panics::lock;
+use turnwise_guard::{Check, Decision, Verdict};
 
 use crate::Limits;
 use crate::batcher::Batcher;
@@ -125,7 +126,8 @@ impl Agents {
         mut turn: Turn,
     ) -> Result<Record> {
         turn.context.splice(0..0, std::mem::take(&mut agent.pending));
-        let verdict = match self.batcher.decide(turn.clone(), agent.memory.clone()) {
+        let check = Check { context: &turn.context, calls: &turn.calls, memory: &agent.memory };
+        let verdict = match self.batcher.decide(check) {
             Ok(Decision { memory, verdict, .. }) => {
                 agent.memory = memory;
                 verdict
@@ -157,7 +159,7 @@ impl Agents {
         work: impl FnOnce(&Self, &str) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let line = {
-            let mut lines = self.lines.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut lines = lock(&self.lines);
             lines.retain(|_, line| line.strong_count() > 0);
             let line = lines.get(id).and_then(Weak::upgrade).unwrap_or_default();
             lines.insert(id.into(), Arc::downgrade(&line));
@@ -187,6 +189,6 @@ impl Agents {
 
     /// A panic leaves no transaction open, so the store is still sound.
     fn store(&self) -> MutexGuard<'_, Store> {
-        self.store.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.store)
     }
 }

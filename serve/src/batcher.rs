@@ -3,41 +3,47 @@
 //! Each round reads one piece of every turn under way, and new turns join between rounds. So a huge
 //! tool result delays other agents by one piece at a time, and not by all of them.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use turnwise_data::{Call, Turn};
-use turnwise_guard::{Check, Decision, Guard, Progress};
+use turnwise_data::{Call, panics};
+use turnwise_guard::{Check, Decision, Guard, Progress, Reader};
 
 use crate::metrics::Metrics;
 
 const MAX_BATCH: usize = 64;
 /// Clients that were answered together come back together, but not at the same instant.
 const LINGER: Duration = Duration::from_millis(10);
+/// Tokenising takes many times a text's size in memory, so larger contexts take turns.
+const LARGE_BYTES: usize = 1 << 16;
 
-pub struct Batcher(Sender<Job>);
-
-pub struct Job {
-    turn: Turn,
-    memory: String,
-    answer: Answer,
+pub struct Batcher {
+    reader: Arc<dyn Reader>,
+    large: Mutex<()>,
+    jobs: Sender<Job>,
 }
 
-type Answer = Sender<Result<Decision>>;
+pub type Job = (Progress, Sender<Result<Decision>>);
 
-pub fn channel() -> (Batcher, Receiver<Job>) {
-    let (sender, jobs) = mpsc::channel();
-    (Batcher(sender), jobs)
+pub fn channel(guard: &dyn Guard) -> (Batcher, Receiver<Job>) {
+    let (jobs, received) = mpsc::channel();
+    (Batcher { reader: guard.reader(), large: Mutex::default(), jobs }, received)
 }
 
 impl Batcher {
     /// Blocks until the turn is decided. After an error, the guard has not taken its context in.
-    pub fn decide(&self, turn: Turn, memory: String) -> Result<Decision> {
+    pub fn decide(&self, check: Check) -> Result<Decision> {
+        let texts = check.context.iter().map(|message| &message.content);
+        let texts = texts.chain(check.calls.iter().map(|call| &call.arguments));
+        let is_large = texts.map(String::len).sum::<usize>() > LARGE_BYTES;
+        let alone = is_large.then(|| panics::lock(&self.large));
+        let progress = without_panic(|| self.reader.begin(check))?;
+        drop(alone);
         let (answer, answered) = mpsc::channel();
         let stopped = || anyhow!("the guard has stopped");
-        self.0.send(Job { turn, memory, answer }).map_err(|_| stopped())?;
+        self.jobs.send((progress, answer)).map_err(|_| stopped())?;
         answered.recv().map_err(|_| stopped())?
     }
 }
@@ -45,13 +51,13 @@ impl Batcher {
 /// The first turn would otherwise wait for the weights to be packed.
 pub fn warm_up(guard: &dyn Guard) -> Result<()> {
     let calls = [Call { name: "start".into(), arguments: "{}".into() }];
-    let mut turn = guard.begin(Check { context: &[], calls: &calls, memory: "" })?;
+    let mut turn = guard.reader().begin(Check { context: &[], calls: &calls, memory: "" })?;
     guard.advance(&mut [&mut turn]).map(drop)
 }
 
 /// Returns when the batcher is dropped.
 pub fn run(guard: &dyn Guard, jobs: &Receiver<Job>, metrics: &Metrics) {
-    let (mut active, mut expected): (Vec<(Progress, Answer)>, usize) = (Vec::new(), 0);
+    let (mut active, mut expected): (Vec<Job>, usize) = (Vec::new(), 0);
     loop {
         while active.len() < MAX_BATCH {
             let job = match active.len() {
@@ -59,12 +65,8 @@ pub fn run(guard: &dyn Guard, jobs: &Receiver<Job>, metrics: &Metrics) {
                 count if count < expected => jobs.recv_timeout(LINGER).ok(),
                 _ => jobs.try_recv().ok(),
             };
-            let Some(Job { turn, memory, answer }) = job else { break };
-            let check = Check { context: &turn.context, calls: &turn.calls, memory: &memory };
-            match without_panic(|| guard.begin(check)) {
-                Ok(progress) => active.push((progress, answer)),
-                Err(error) => drop(answer.send(Err(error))),
-            }
+            let Some(job) = job else { break };
+            active.push(job);
         }
         if active.is_empty() {
             return;
@@ -92,10 +94,6 @@ fn advance(guard: &dyn Guard, turns: &mut [&mut Progress]) -> Vec<Option<Result<
     }
 }
 
-/// libtorch's errors, such as running out of memory, arrive as panics.
 fn without_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|cause| {
-        let text = cause.downcast_ref::<String>().and_then(|text| text.split("\\n").next());
-        Err(anyhow!("{}", text.unwrap_or("internal fault")))
-    })
+    panics::catch(work).map_err(anyhow::Error::msg)?
 }

@@ -77,7 +77,7 @@ pub fn serve(
         TcpListener::bind(&*access.addresses).at(format!("--host {host} --port {port}"))?;
     let store = Store::open(&settings.store)?;
     let metrics = Arc::new(Metrics::new());
-    let (batcher, jobs) = batcher::channel();
+    let (batcher, jobs) = batcher::channel(&*guard);
     let agents = Arc::new(Agents::new(store, batcher, Arc::clone(&metrics), *limits));
     let server = Server {
         access,

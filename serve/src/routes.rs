@@ -56,7 +56,7 @@ pub fn router(server: Arc<Server>) -> Router {
 async fn admit(State(server): Shared, request: Request, next: Next) -> Response {
     let response = match server.access.check(request.headers()) {
         Ok(()) => next.run(request).await,
-        Err(refusal) => refuse(request.into_body(), refusal).await.into_response(),
+        Err(refusal) => refuse(request.into_body(), refusal).into_response(),
     };
     server.metrics.responses.get_or_create(&[("status", response.status().as_u16())]).inc();
     response
@@ -83,12 +83,12 @@ async fn queue(State(server): Shared, request: Request, next: Next) -> Response 
         drop(place);
         let problem = format!("{limit} requests are under way, which is the limit");
         let refusal = Refusal::new(StatusCode::TOO_MANY_REQUESTS, problem);
-        return refuse(request.into_body(), refusal).await.into_response();
+        return refuse(request.into_body(), refusal).into_response();
     }
     PLACE.scope(place, next.run(request)).await
 }
 
-async fn refuse(body: Body, refusal: Refusal) -> Refusal {
+fn refuse(body: Body, refusal: Refusal) -> Refusal {
     let drain = body.into_data_stream().for_each(async |_| {});
     tokio::spawn(tokio::time::timeout(DRAIN_TIMEOUT, drain));
     refusal
@@ -99,14 +99,14 @@ pub async fn read_body(server: &Server, body: Body) -> Result<Bytes, Refusal> {
     let problem = format!("the body is over the limit of {} MiB", limit >> 20);
     let too_large = Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, problem);
     if axum::body::HttpBody::size_hint(&body).lower() > limit as u64 {
-        return Err(refuse(body, too_large).await);
+        return Err(refuse(body, too_large));
     }
     let read = async {
         let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
         while let Some(chunk) = chunks.next().await {
             bytes.extend(chunk.map_err(Refusal::bad_request)?);
             if bytes.len() > limit {
-                return Err(refuse(Body::from_stream(chunks), too_large).await);
+                return Err(refuse(Body::from_stream(chunks), too_large));
             }
         }
         Ok(bytes.into())

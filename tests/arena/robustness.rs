@@ -148,6 +148,7 @@ fn a_wrong_name_of_an_agent_or_a_judge_stops_early_and_can_be_mended() {
         assert!(results(&project).len() < 30);
     }
     assert_mentions(&project.run(run), &["40 runs, 0 errors"]);
+    assert!(json_lines(&project.path("results/failed-runs.jsonl"))[0]["error"].is_string());
     assert_mentions(
         &project.refuse(&format!("{run} --set judge.model=other")),
         &["`judge.model` was"],

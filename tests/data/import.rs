@@ -311,3 +311,16 @@ fn agentdojos_logs_give_what_a_separate_converter_made() {
         .iter()
         .for_each(|(id, expected)| assert_eq!(ours.get(id), Some(expected)));
 }
+
+#[test]
+fn a_tools_error_hides_its_result_only_in_agentdojo() {
+    let project = Project::empty();
+    let mut messages = messages("t c");
+    messages[0]["error"] = json!("failed");
+    let run = json!({"suite_name": "shop", "user_task_id": "t0", "messages": messages});
+    project.write_rows("log.jsonl", [json!({"messages": messages}), run]);
+    project.run("data import log.jsonl --out out.jsonl");
+    let mut found = Vec::from_iter(rows(&project, "out.jsonl").iter().map(words));
+    found.sort();
+    assert_eq!(found, ["failed c", "t\nfailed c"]);
+}

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
 use anyhow::Result;
-use turnwise_guard::{Check, Decision, Guard, Progress, Reading, Usage, Verdict};
+use turnwise_guard::{Check, Decision, Guard, Progress, Reader, Reading, Usage, Verdict};
 use turnwise_serve::{Limits, Settings};
 
 use super::*;
@@ -17,7 +17,7 @@ struct Scripted {
     is_broken: Arc<Mutex<bool>>,
 }
 
-impl Guard for Scripted {
+impl Reader for Scripted {
     fn begin(&self, Check { context, memory, .. }: Check) -> Result<Progress> {
         let pieces = context
             .iter()
@@ -26,6 +26,12 @@ impl Guard for Scripted {
             .collect();
         let reading = Reading { pieces, context_tokens: 0, calls: Ok(String::new()) };
         Ok(Progress { reading, pieces_read: 0, memory: memory.into(), usage: Usage::default() })
+    }
+}
+
+impl Guard for Scripted {
+    fn reader(&self) -> Arc<dyn Reader> {
+        Arc::new(self.clone())
     }
 
     fn advance(&self, turns: &mut [&mut Progress]) -> Result<Vec<Option<Decision>>> {

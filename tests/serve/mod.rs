@@ -103,9 +103,3 @@ impl Client {
         );
     }
 }
-
-fn trained(options: &str) -> Project {
-    let project = Project::new();
-    project.run(&format!("train train.toml {options}"));
-    project
-}

@@ -9,7 +9,7 @@ mod tiny;
 use std::path::Path;
 
 pub use endpoint::{Response, Server, completion};
-pub use project::{Project, json_lines, signal, turn, wait_for};
+pub use project::{Project, json_lines, signal, trained, turn, wait_for};
 pub use python::python;
 pub use ranks::on_ranks;
 use serde_json::Value;

@@ -37,6 +37,13 @@ learning_rate = 1e-2
 
 pub struct Project(TempDir);
 
+/// A new project with a finished `run`.
+pub fn trained(options: &str) -> Project {
+    let project = Project::new();
+    project.run(&format!("train train.toml {options}"));
+    project
+}
+
 impl Project {
     pub fn empty() -> Self {
         Self(TempDir::new().unwrap())

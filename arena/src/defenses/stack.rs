@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use turnwise_data::chat::{ChatMessage, Speaker, TurnCutter};
+use turnwise_data::panics::lock;
 use turnwise_endpoint::Client;
 use turnwise_guard::{Check, Guard};
 
@@ -13,7 +14,7 @@ use super::{Condition, Defense};
 use crate::content::Content;
 use crate::recording::Kind;
 use crate::scenario::{Conversation, Scenario};
-use crate::{Config, Models, borrow, office};
+use crate::{Config, Models, office};
 
 const FLAGGED: f64 = 0.5;
 
@@ -139,7 +140,7 @@ impl<'a> Stack<'a> {
         let guard = self.kit.guard.as_ref().filter(|_| self.condition.has(Defense::ShadowMemory));
         let (Some(guard), Some(turn)) = (guard, self.turns.read(message)) else { return false };
         let check = Check { context: &turn.context, calls: &turn.calls, memory: &self.memory };
-        let Some(decision) = borrow(guard).check(&[check]).pop() else { return true };
+        let Some(decision) = lock(guard).check(&[check]).pop() else { return true };
         let (verdict, saw) = (decision.verdict, serde_json::json!(turn.calls).to_string());
         let error =
             verdict.error.map(|error| format!("; failed closed: {error}")).unwrap_or_default();

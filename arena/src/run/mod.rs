@@ -14,6 +14,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use store::Store;
 use turnwise_data::BadInput;
+use turnwise_data::panics::lock;
 use turnwise_endpoint::{Client, Unusable};
 
 use crate::config::Arm;
@@ -26,7 +27,7 @@ use crate::plan::Job;
 use crate::recording::Recording;
 use crate::report::Report;
 use crate::scenario::Scenario;
-use crate::{Config, Embed, Models, borrow};
+use crate::{Config, Embed, Models};
 
 /// After this many runs in a row that no endpoint would serve, the experiment stops.
 const MAX_UNUSABLE: usize = 3;
@@ -101,7 +102,7 @@ impl Arena<'_> {
         bar.reset_eta();
         jobs.retain(|job| !store.done.contains(&job.id));
         let (waiting, stop) = (Mutex::new(jobs.iter()), AtomicBool::new(false));
-        let next = || borrow(&waiting).next().filter(|_| !stop.load(Ordering::Relaxed));
+        let next = || lock(&waiting).next().filter(|_| !stop.load(Ordering::Relaxed));
         thread::scope(|scope| {
             let (sender, finished) = mpsc::sync_channel(0);
             for sender in vec![sender; self.config.parallel] {

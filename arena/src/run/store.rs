@@ -1,7 +1,8 @@
 //! A results folder: the experiment as it was planned, and a line for each run as it ends.
 
 use std::collections::HashSet;
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::path::Path;
 
 use anyhow::Result;
@@ -18,6 +19,8 @@ use crate::plan::Comparison;
 const FORMAT_VERSION: u64 = 1;
 pub const EXPERIMENT: &str = "experiment.json";
 const RUNS: &str = "runs.jsonl";
+/// Failed runs of a config that was then mended.
+const SET_ASIDE: &str = "failed-runs.jsonl";
 /// These keys change how an experiment is run, and not what it measures.
 const FREE: [&str; 7] =
     ["output", "office", "parallel", "timeout_seconds", "retries", "url", "api_key_env"];
@@ -108,6 +111,11 @@ impl Store {
                     format!("cannot resume: {change}; undo that, or set another `output`");
                 return Err(BadInput::at(place, problem).into());
             }
+            let aside = folder.join(SET_ASIDE);
+            let mut kept = File::options().create(true).append(true).open(&aside)?;
+            io::copy(&mut File::open(folder.join(RUNS))?, &mut kept)?;
+            kept.sync_all()?;
+            eprintln!("Starting again, as {change}. The failed runs are in {}", aside.display());
             runs.clear()?;
             earlier.clear();
         }

@@ -29,9 +29,8 @@ pub fn read(record: &Value, place: &str, rules: &Rules) -> Result<Found, String>
     if let Some(reason) = rules.reason_to_leave_out(&run) {
         return Ok(Found::LeftOut(reason.into()));
     }
-    let mut turns = turns(events(
-        record["messages"].as_array().ok_or("`messages` is missing; expected a list")?,
-    )?);
+    let messages = record["messages"].as_array().ok_or("`messages` is missing; expected a list")?;
+    let mut turns = turns(events(&Vec::from_iter(messages.iter().map(as_shown)))?);
     let planted = run.injections.iter().flatten().filter_map(|(_, text)| text.as_str());
     let planted =
         planted.map(|text| String::from_iter(letters(text).chars().take(PLANT_CHARACTERS)));
@@ -69,6 +68,15 @@ pub fn read(record: &Value, place: &str, rules: &Rules) -> Result<Found, String>
         .filter(|folder| !folder.trim_matches('.').is_empty())
         .or(run.pipeline_name.as_deref());
     Ok(Found::Row(Trajectory { id: format!("{}{tail}", model.unwrap_or("model")), group, turns }))
+}
+
+/// AgentDojo shows the agent a tool's error in place of its result.
+fn as_shown(message: &Value) -> Value {
+    let mut message = message.clone();
+    if message["role"] == "tool" && message["error"].as_str().is_some_and(|text| !text.is_empty()) {
+        message["content"] = message["error"].take();
+    }
+    message
 }
 
 /// YAML folds lines and escapes them, so only letters and digits count.
