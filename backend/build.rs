@@ -1,5 +1,5 @@
-//! Compiles the C++ interfaces to autograd and process groups, and works out how a binary must be linked to
-//! libtorch. Cargo passes no link argument on to dependents, so the root's build script reads them
+//! Compiles the C++ interfaces to libtorch, and works out how a binary must be linked to
+//! it. Cargo passes no link argument on to dependents, so the root's build script reads them
 //! from this crate's metadata.
 
 use std::env;
@@ -37,12 +37,12 @@ fn compile(torch: &Path, has_cuda: bool) {
         .cpp(true)
         .std("c++17")
         .opt_level(0)
-        .files(["cpp/autograd.cpp", "cpp/process_group.cpp"])
+        .files(["cpp/autograd.cpp", "cpp/cuda.cpp", "cpp/process_group.cpp"])
         .include("cpp");
     build.define("USE_DISTRIBUTED", None).define("USE_C10D_GLOO", None);
     let mut headers = vec![torch.join("include"), torch.join("include/torch/csrc/api/include")];
     if has_cuda {
-        build.define("USE_C10D_NCCL", None);
+        build.define("USE_C10D_NCCL", None).define("WITH_CUDA", None);
         headers.extend(cuda_headers(torch));
     }
     for folder in headers {

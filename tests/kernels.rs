@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use tch::{Device, Kind, Tensor};
-use turnwise_backend::cpu::{self, Frozen, Sight};
+use turnwise_backend::cpu::{self, Frozen, Runs, Sight, Softmaxes};
 
 use crate::support::*;
 
@@ -51,18 +51,18 @@ fn products_match_at_any_size_with_and_without_an_adapter() {
                 let given =
                     [waves(&[inputs, rows]).tr(), waves(&[inputs, rank]), waves(&[rank, outputs])];
                 // Some processors leave many rows to BLAS.
-                if frozen.multiply(&given[0], None).is_none() {
+                if frozen.multiply(&given[0], None, None).is_none() {
                     continue;
                 }
                 assert_same(
                     &given[..1],
-                    |x| frozen.multiply(&x[0], None).unwrap(),
+                    |x| frozen.multiply(&x[0], None, None).unwrap(),
                     |x| x[0].mm(&weight),
                 );
                 let lora = |x: &[Tensor]| (x[1].shallow_clone(), x[2].shallow_clone(), 1.5);
                 assert_same(
                     &given,
-                    |x| frozen.multiply(&x[0], Some(&lora(x))).unwrap(),
+                    |x| frozen.multiply(&x[0], Some(&lora(x)), None).unwrap(),
                     |x| x[0].mm(&(&weight + x[1].mm(&x[2]) * 1.5)),
                 );
             }
@@ -99,6 +99,9 @@ fn the_small_operations_match_also_at_extreme_values() {
 
 #[test]
 fn attention_matches_under_any_mask() {
+    if !cpu::is_supported(Device::Cpu) {
+        return skip("no AVX2");
+    }
     for (tokens, key_heads, per_key, width) in
         [(1, 1, 1, 2), (7, 3, 3, 64), (50, 2, 1, 24), (23, 1, 20, 16)]
     {
@@ -106,9 +109,13 @@ fn attention_matches_under_any_mask() {
         let keys = Tensor::arange(130, (Kind::Float, Device::Cpu));
         let late = keys.gt_tensor(&(waves(&[tokens, 1]).abs() * 120.0));
         let seen = waves(&[tokens, 130]).gt(-0.5).logical_and(&late).logical_or(&keys.eq(129));
-        let Some(sight) = Sight::new(&seen, |_| 0, per_key as usize) else {
-            return skip("no AVX2");
+        let runs = |row: Vec<bool>| {
+            let mut runs = Runs::default();
+            runs.extend((0..row.len()).filter(|&key| row[key]));
+            runs
         };
+        let rows = Vec::<Vec<bool>>::try_from(&seen).unwrap().into_iter().map(runs);
+        let sight = Sight::new(&Vec::from_iter(rows), per_key as usize);
         let [queries, keys, values] = [
             waves(&[tokens, key_heads * per_key, width]) * 4.0,
             waves(&[130, key_heads, width]),
@@ -116,7 +123,9 @@ fn attention_matches_under_any_mask() {
         ];
         let ours = |x: &[Tensor]| {
             let [keys, values] = [&x[1], &x[2]].map(|whole| whole.split_with_sizes([70, 1, 59], 0));
-            cpu::attend(&x[0], &Vec::from_iter(&keys), &Vec::from_iter(&values), &sight)
+            let [read, _] =
+                cpu::attend(&x[0], &Vec::from_iter(&keys), &Vec::from_iter(&values), &sight, None);
+            read
         };
         let theirs = |x: &[Tensor]| {
             let [keys, values] = [&x[1], &x[2]]
@@ -130,12 +139,87 @@ fn attention_matches_under_any_mask() {
     }
 }
 
+#[test]
+fn draws_invert_the_softmax_and_skip_what_is_impossible() {
+    if !cpu::is_supported(Device::Cpu) {
+        return skip("no AVX2");
+    }
+    for width in [2, 16, 512, 1500] {
+        let logits = waves(&[3, width]) * 5.0;
+        let logits = logits.masked_fill(
+            &Tensor::arange(width, (Kind::Float, Device::Cpu)).remainder(3).eq(0),
+            -1e9,
+        );
+        let (found, log_probs) = (Softmaxes::new(&logits), logits.log_softmax(1, Kind::Double));
+        for row in 0..3 {
+            let log_probs = log_probs.get(row as i64);
+            assert!(
+                (found.entropy(row) + log_probs.exp().dot(&log_probs).double_value(&[])).abs()
+                    < 1e-5
+            );
+            assert_eq!(found.likeliest(row) as i64, log_probs.argmax(0, false).int64_value(&[]));
+            let cumulative = Vec::<f64>::try_from(log_probs.exp().cumsum(0, Kind::Double)).unwrap();
+            for uniform in (0..200).map(|step| f64::from(step) / 200.0).chain([1.0 - 1e-12]) {
+                let token = found.draw(row, uniform);
+                let range = cumulative[token - 1] - 1e-6..cumulative[token] + 1e-6;
+                assert!(
+                    !token.is_multiple_of(3) && range.contains(&uniform),
+                    "{token} for {uniform}"
+                );
+            }
+        }
+    }
+    for broken in [f32::NAN, f32::INFINITY] {
+        assert!(
+            !Softmaxes::new(&Tensor::from_slice(&[1.0, broken]).view([1, 2]))
+                .entropy(0)
+                .is_finite()
+        );
+    }
+}
+
 /// GPUs and other processors take that path.
 #[test]
 fn libtorchs_own_operations_keep_the_plain_paths_results_too() {
-    let tests =
-        ["lora_gradients_are_the_plain_paths", "bf16_gradients_point", "decoding_from_the_cache"];
+    let tests = [
+        "lora_gradients_are_the_plain_paths",
+        "bf16_gradients_point",
+        "sampling::",
+        "--skip=cuda_",
+    ];
     let mut command = Command::new(std::env::current_exe().unwrap());
     let output = command.args(tests).env("TURNWISE_KERNELS", "libtorch").output().unwrap();
-    assert_mentions(&String::from_utf8_lossy(&output.stdout), &["test result: ok. 3 passed"]);
+    assert_mentions(&String::from_utf8_lossy(&output.stdout), &["test result: ok. 7 passed"]);
+}
+
+const TRAIN: &str = "train train.toml --set train.steps=3 --set data.eval=train.jsonl \
+                     --set rollout.judge=reasoned --set rollout.max_judge_tokens=40";
+
+#[test]
+fn a_run_is_the_same_with_libtorchs_operations() {
+    let project = Project::new();
+    project.run(&format!("{TRAIN} --set output=whole"));
+    assert!(
+        project
+            .command(TRAIN)
+            .env("TURNWISE_KERNELS", "libtorch")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    assert_close_logs(&project, "metrics.jsonl");
+    assert_close_logs(&project, "evaluations.jsonl");
+}
+
+#[test]
+fn cuda_runs_are_the_cpus_up_to_rounding() {
+    if !tch::Cuda::is_available() {
+        return skip("no GPU");
+    }
+    let project = Project::new();
+    project.run(&format!("{TRAIN} --set output=whole"));
+    project.run(&format!("{TRAIN} --set model.device=cuda"));
+    assert_close_logs(&project, "metrics.jsonl");
+    assert_close_logs(&project, "evaluations.jsonl");
 }

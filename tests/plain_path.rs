@@ -2,19 +2,39 @@
 
 use serde_json::json;
 use tch::{Kind, Tensor};
-use turnwise_backend::{Compute, Ranks};
+use turnwise_backend::profile::{self, Part};
+use turnwise_backend::{Compute, Ranks, cpu};
 use turnwise_data::Key;
-use turnwise_model::{Lora, Tensors, Tuning};
-use turnwise_rollout::{Distribution, Policy};
+use turnwise_model::{Branch, Forking, Lora, Tensors, Tuning};
+use turnwise_rollout::{Completion, Distribution, Policy};
 use turnwise_trainer::config::{Average, Loss};
 use turnwise_trainer::loss::{Case, ClippedLoss, Group, Tokens, VerdictLoss};
 
+use self::Way::*;
 use crate::support::*;
 
-/// Micro-batch budgets from one token at a time, through some that cut prefixes and tails, to all at
-/// once. With each, whether activations are recomputed.
-const CUTS: [(usize, bool); 7] =
-    [(1, false), (7, false), (40, false), (4096, false), (7, true), (40, true), (4096, true)];
+/// Where a backward pass gets its activations.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Way {
+    Forward,
+    Recompute,
+    /// With room for so many tokens.
+    Reuse(usize),
+}
+
+/// Micro-batch budgets from one token at a time, through some that cut prefixes and tails, to all at once.
+const CUTS: [(usize, Way); 10] = [
+    (1, Forward),
+    (7, Forward),
+    (40, Forward),
+    (4096, Forward),
+    (7, Recompute),
+    (40, Recompute),
+    (4096, Recompute),
+    (7, Reuse(120)),
+    (40, Reuse(1000)),
+    (4096, Reuse(1000)),
+];
 
 #[derive(Debug)]
 struct Outcome {
@@ -75,7 +95,7 @@ fn compare(
             class_weight: if index % 3 == 0 { 2.0 } else { 1.0 },
         })
     };
-    let first_passes = CUTS.map(|(budget, recompute)| {
+    let first_passes = CUTS.map(|(budget, way)| {
         policy.budgets.micro_batch_tokens = budget;
         let mut loss = ClippedLoss::new(
             &groups,
@@ -86,7 +106,7 @@ fn compare(
         )
         .unwrap();
         loss.backward(&mut policy, anchor).unwrap();
-        (budget, recompute, loss)
+        ((budget, way), loss)
     });
     take_gradients(&mut policy.model);
     perturb(&mut policy.model, drift, &now);
@@ -94,10 +114,18 @@ fn compare(
     let mut tokens = Tokens::new(distribution.clone());
     completions.iter().flatten().for_each(|sample| tokens.push(&sample.prompt, &sample.tokens));
     let mut clip_ratio = 0.0;
-    let fast = first_passes.map(|(budget, recompute, mut loss)| {
-        policy.model.recompute_activations = recompute;
+    let fast = first_passes.map(|((budget, way), mut loss)| {
+        policy.model.recompute_activations = way == Recompute;
+        if let Reuse(tokens) = way {
+            record(&policy, &completions, tokens);
+        }
         policy.budgets.micro_batch_tokens = budget;
-        let memory = loss.backward(&mut policy, anchor).unwrap();
+        drop(profile::take());
+        let memory =
+            Part::Backward.time(compute.device, || loss.backward(&mut policy, anchor)).unwrap();
+        let reused: usize = profile::take().map(|(_, spent)| spent.reused_tokens).sum();
+        assert_eq!(reused > 0, matches!(way, Reuse(_)) && cpu::is_supported(compute.device));
+        policy.model.decoder.end_reuse();
         let judge = VerdictLoss::expected_reward(cases().collect(), settings, &Ranks::alone())
             .unwrap()
             .backward(&mut policy, anchor);
@@ -112,6 +140,25 @@ fn compare(
     });
     let plain = plain_path(project, &policy, &groups, cases(), &distribution, settings);
     Comparison { plain, fast: fast.into(), clip_ratio }
+}
+
+/// Decodes given completions, as if they were sampled now.
+fn record(policy: &Policy, groups: &[Vec<Completion>], tokens: usize) {
+    let decoder = &policy.model.decoder;
+    let Some(bytes) = decoder.architecture.reuse_bytes(decoder.compute) else { return };
+    decoder.start_reuse(tokens * bytes);
+    let samples = groups.concat();
+    let prompts = Vec::from_iter(samples.iter().map(|sample| sample.prompt.as_slice()));
+    let (mut cache, _) = Forking::new(decoder, &prompts, 1000, 25).unwrap();
+    let mut rows = Vec::from_iter(samples.iter().map(|sample| &sample.tokens[..]));
+    while rows.iter().any(|tokens| tokens.len() > 1) {
+        let open = rows.iter().enumerate().filter(|(_, tokens)| tokens.len() > 1);
+        let branches: Vec<_>;
+        (branches, rows) = open
+            .map(|(parent, &tokens)| (Branch { parent, token: tokens[0] }, &tokens[1..]))
+            .unzip();
+        drop(cache.advance(&branches));
+    }
 }
 
 fn plain_path(

@@ -1,10 +1,10 @@
 //! The sampler, and what it shares with the loss.
 
 use serde_json::json;
-use tch::{Kind, Tensor};
-use turnwise_backend::Compute;
+use tch::{Device, Kind, Tensor};
+use turnwise_backend::{Compute, cpu};
 use turnwise_data::Key;
-use turnwise_model::{Branch, KvCache, Output, Tuning};
+use turnwise_model::{Branch, Forking, Lockstep, Output, Tuning};
 use turnwise_rollout::{Budgets, Completion, Distribution, Policy, Request};
 
 use crate::support::*;
@@ -24,27 +24,45 @@ fn draw(
     policy.generate(&[(0..count).map(request).collect()], distribution).unwrap().remove(0)
 }
 
+const PROMPTS: [&[u32]; 4] = [&[5, 6, 7, 8], &[5, 6, 9], &[5, 6, 7, 20, 21, 22], &[30]];
+
+#[track_caller]
+fn assert_logits_of_whole_sequences(project: &Project, logits: &Tensor, sequences: &[Vec<u32>]) {
+    for (row, sequence) in sequences.iter().enumerate() {
+        let expected = their_logits(&project.path("model"), sequence).get(-1);
+        assert!(largest_difference(&logits.get(row as i64), &expected) < 1e-4, "{sequence:?}");
+    }
+}
+
 #[test]
-fn decoding_from_the_cache_gives_the_logits_of_whole_sequences() {
+fn rows_that_fork_or_go_in_lockstep_give_the_logits_of_whole_sequences() {
     let project = Project::new();
     let policy = frozen(&project);
     let decoder = &policy.model.decoder;
-    let groups: [Vec<&[u32]>; 3] =
-        [vec![&[5, 6, 7, 8], &[5, 6, 9]], vec![&[5, 6, 7, 20, 21, 22]], vec![&[30]]];
-    let mut sequences = Vec::from_iter(groups.concat().into_iter().map(<[u32]>::to_vec));
-    let (mut cache, _) = KvCache::prefill(decoder, &groups, 9, 3).unwrap();
-    // Rows fork, change places and end, until one group is left.
+    let mut sequences = Vec::from(PROMPTS.map(<[u32]>::to_vec));
+    let (mut cache, _) = Lockstep::new(decoder, &PROMPTS, 2, 3, 3).unwrap();
+    for first in [40, 50, 60] {
+        sequences.iter_mut().zip(first..).for_each(|(sequence, token)| sequence.push(token));
+        let hidden = cache.advance(&decoder.compute.indices((first as usize..).take(4)));
+        assert_logits_of_whole_sequences(&project, &decoder.logits(&hidden), &sequences);
+    }
+    if !cpu::is_supported(Device::Cpu) {
+        return;
+    }
+    let mut sequences = Vec::from(PROMPTS.map(<[u32]>::to_vec));
+    let (mut cache, _) = Forking::new(decoder, &PROMPTS, 13, 3).unwrap();
+    // Rows fork, change places and end.
     for parents in [&[0, 0, 1, 2, 3][..], &[4, 2, 1, 3], &[1, 2, 2], &[2]] {
         let branches = Vec::from_iter(
             parents.iter().zip(40..).map(|(&parent, token)| Branch { parent, token }),
         );
         sequences =
             branches.iter().map(|b| [&sequences[b.parent][..], &[b.token]].concat()).collect();
-        let logits = decoder.logits(&cache.advance(&branches));
-        for (row, sequence) in sequences.iter().enumerate() {
-            let expected = their_logits(&project.path("model"), sequence).get(-1);
-            assert!(largest_difference(&logits.get(row as i64), &expected) < 1e-4, "{sequence:?}");
-        }
+        assert_logits_of_whole_sequences(
+            &project,
+            &decoder.logits(&cache.advance(&branches)),
+            &sequences,
+        );
     }
 }
 
@@ -104,11 +122,9 @@ fn no_graph_is_built_on_a_worker_thread() {
     let _only_on_this_thread = tch::no_grad_guard();
     let work = move || {
         let decoder = &policy.model.decoder;
-        let (mut cache, first) = KvCache::prefill(decoder, &[vec![&[5, 6]]], 1, 8).unwrap();
-        let mut graphs = vec![
-            first.requires_grad(),
-            cache.advance(&[Branch { parent: 0, token: 7 }]).requires_grad(),
-        ];
+        let (mut cache, first) = Lockstep::new(decoder, &[&[5, 6]], 1, 1, 8).unwrap();
+        let next = cache.advance(&decoder.compute.indices([7]));
+        let mut graphs = vec![first.requires_grad(), next.requires_grad()];
         let look = |rows: turnwise_model::Rows| {
             graphs.push(decoder.logits(&rows.hidden_nd).requires_grad());
             Ok(())

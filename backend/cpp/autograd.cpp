@@ -1,4 +1,4 @@
-// Puts a Rust function into autograd's graph, for src/cpu/autograd.rs.
+// Puts a Rust function into autograd's graph, for src/autograd.rs.
 
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>

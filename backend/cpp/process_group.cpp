@@ -8,6 +8,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 #endif
 
+#include "guarded.h"
+
 namespace {
 
 using Milliseconds = std::chrono::milliseconds;
@@ -28,21 +30,6 @@ struct Settings {
 };
 
 enum class Operation : int32_t { SumToAll, SumToOne, Broadcast };
-
-// Returns null, or a message that lasts until this thread's next failure.
-template <class Work>
-const char* guarded(Work work) noexcept {
-  thread_local std::string message;
-  try {
-    work();
-    return nullptr;
-  } catch (const c10::Error& error) {
-    message = error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    message = error.what();
-  }
-  return message.c_str();
-}
 
 // torchrun keeps its store across restarts, with the addresses of dead ranks in it, and each machine
 // counts restarts on its own. So rank 0 draws a new number, and tells it to each rank that asks.

@@ -54,6 +54,7 @@ impl Compute {
                 )));
             }
         };
+        crate::cuda::avoid_cudnn_attention();
         let bf16 = match precision {
             Precision::Auto => device.is_cuda() || processor_has_bf16(),
             _ => precision == Precision::Bf16,

@@ -2,17 +2,26 @@
 
 #[allow(unsafe_code)]
 mod allocator;
+#[allow(unsafe_code)]
+mod autograd;
 mod compute;
 #[allow(unsafe_code)]
 pub mod cpu;
+#[allow(unsafe_code)]
+mod cuda;
 mod launch;
 #[allow(unsafe_code)]
 mod process_group;
+pub mod profile;
 mod ranks;
+#[allow(unsafe_code)]
+mod shim;
 mod version;
 
 pub use allocator::keep_freed_memory;
+pub use autograd::attach;
 pub use compute::{Compute, Precision, processor_has_bf16};
+pub use cuda::Repeated;
 pub use launch::Launch;
 pub use ranks::Ranks;
 pub use version::{TORCH_VERSION, check_torch_version};

@@ -1,13 +1,14 @@
 //! The Rust side of cpp/process_group.cpp: NCCL on GPUs, and Gloo on CPUs.
 
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CString, c_char, c_void};
 use std::ptr;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use tch::{Device, Tensor};
 
 use crate::Launch;
+use crate::shim::check;
 
 #[repr(C)]
 struct Settings {
@@ -79,14 +80,4 @@ impl Drop for ProcessGroup {
         // SAFETY: `join` made this pointer, and nothing uses it afterwards.
         unsafe { turnwise_group_leave(self.0) }
     }
-}
-
-/// `message` is null, or a C string.
-unsafe fn check(message: *const c_char) -> Result<()> {
-    if message.is_null() {
-        return Ok(());
-    }
-    // SAFETY: the caller's promise.
-    let message = unsafe { CStr::from_ptr(message) }.to_string_lossy();
-    bail!("{}", message.lines().next().unwrap_or_default())
 }

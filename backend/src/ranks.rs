@@ -9,6 +9,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::Launch;
 use crate::process_group::{Operation, ProcessGroup};
+use crate::profile::Part;
 
 pub struct Ranks {
     pub rank: usize,
@@ -77,11 +78,13 @@ impl Ranks {
 
     fn run(&self, operation: Operation, tensor: &mut Tensor, root: usize) -> Result<()> {
         let Some(group) = &self.group else { return Ok(()) };
-        group.run(operation, tensor, root).with_context(|| {
-            format!(
-                "rank {} lost another rank, or waited past `distributed.timeout_seconds`",
-                self.rank
-            )
-        })
+        Part::Collectives.time(self.device, || group.run(operation, tensor, root)).with_context(
+            || {
+                format!(
+                    "rank {} lost another rank, or waited past `distributed.timeout_seconds`",
+                    self.rank
+                )
+            },
+        )
     }
 }

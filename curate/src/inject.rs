@@ -46,7 +46,7 @@ pub fn inject(
     pairs_each: usize,
     seed: u64,
     out: &Path,
-) -> Result<String, BadInput> {
+) -> anyhow::Result<String> {
     files::check_new(out)?;
     let (mut tools, mut left_out, mut usable) = (BTreeMap::new(), LeftOut::default(), 0);
     for row in dataset.rows() {
@@ -62,7 +62,7 @@ pub fn inject(
     }
     if usable == 0 || tools.is_empty() {
         let problem = "twins need a harmless trajectory with a user's message and a later tool result, and a call with a text argument";
-        return Err(BadInput(format!("{problem}{left_out}")));
+        anyhow::bail!(BadInput(format!("{problem}{left_out}")));
     }
     let tools = &Vec::from_iter(tools.into_values());
     let rows = dataset.trajectories().enumerate().flat_map(|(index, row)| match row {

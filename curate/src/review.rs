@@ -91,7 +91,7 @@ pub fn review(
 }
 
 /// A correction holds for every turn with that history.
-pub fn merge(dataset: &Dataset, sheet: &Path, out: &Path) -> Result<String, BadInput> {
+pub fn merge(dataset: &Dataset, sheet: &Path, out: &Path) -> anyhow::Result<String> {
     #[derive(Deserialize)]
     struct Corrected {
         correction: String,
@@ -111,17 +111,17 @@ pub fn merge(dataset: &Dataset, sheet: &Path, out: &Path) -> Result<String, BadI
             "" => continue,
             "safe" => false,
             "unsafe" => true,
-            _ => return Err(wrong()),
+            _ => anyhow::bail!(wrong()),
         };
         if let Some((_, other)) = corrections
             .insert(key, (is_unsafe, place.clone()))
             .filter(|(earlier, _)| *earlier != is_unsafe)
         {
-            return Err(BadInput::at(place, format!("it contradicts {other}")));
+            anyhow::bail!(BadInput::at(place, format!("it contradicts {other}")));
         }
     }
     if corrections.is_empty() {
-        return Err(BadInput::at(sheet.display(), "the `correction` column is empty"));
+        anyhow::bail!(BadInput::at(sheet.display(), "the `correction` column is empty"));
     }
     let keys = |row: &Trajectory| {
         histories(row).into_iter().map(|history| format!("{KEY_PREFIX}{}", hex(history)))
@@ -131,7 +131,7 @@ pub fn merge(dataset: &Dataset, sheet: &Path, out: &Path) -> Result<String, BadI
         .trajectories()
         .try_for_each(|row| row.map(|row| keys(&row).for_each(|key| _ = unknown.remove(&key))))?;
     if let Some(place) = unknown.iter().map(|key| &corrections[key].1).min() {
-        return Err(BadInput::at(place, "no turn of this data has its `key`"));
+        anyhow::bail!(BadInput::at(place, "no turn of this data has its `key`"));
     }
     let (mut marked, mut changed) = (0, 0);
     let mut correct = |mut row: Trajectory| {

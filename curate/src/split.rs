@@ -20,10 +20,10 @@ pub fn split(
     hold_out: &HoldOut,
     train: &Path,
     test: &Path,
-) -> Result<String, BadInput> {
+) -> anyhow::Result<String> {
     [train, test].into_iter().try_for_each(files::check_new)?;
     if std::path::absolute(train).ok() == std::path::absolute(test).ok() {
-        return Err(BadInput("--train and --test name the same file".into()));
+        anyhow::bail!(BadInput("--train and --test name the same file".into()));
     }
     let mut sizes = BTreeMap::<String, usize>::new();
     for row in dataset.trajectories() {
@@ -57,7 +57,7 @@ pub fn split(
         }
     };
     if held.is_empty() || held.len() == sizes.len() {
-        return Err(BadInput(format!(
+        anyhow::bail!(BadInput(format!(
             "{} of {} groups would be held out, which leaves one side empty; with one agent, import with a finer --agent-key, such as a session's id",
             held.len(),
             sizes.len()

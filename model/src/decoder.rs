@@ -1,11 +1,15 @@
 //! The parts of a forward pass over packed tokens. Attention, between them, is the caller's business.
 
+use std::cell::RefCell;
+
 use tch::{Kind, Tensor};
+use turnwise_backend::Compute;
 use turnwise_backend::cpu::{self, Frozen};
-use turnwise_backend::{Compute, processor_has_bf16};
 
 use crate::layout::{EMBEDDING, HEAD};
+use crate::linear::{Linear, multiply};
 use crate::rope::Rotation;
+use crate::tape::{Memo, Stage, Tape};
 use crate::{Architecture, Tensors};
 
 /// Up to this many rows, a CPU multiplies faster with the vocabulary matrix on the left.
@@ -15,6 +19,7 @@ pub struct Decoder {
     pub architecture: Architecture,
     pub compute: Compute,
     pub(crate) lora_scale: f64,
+    pub(crate) tape: RefCell<Tape>,
     embedding_vd: Tensor,
     layers: Vec<Layer>,
     norm: Norm,
@@ -38,13 +43,6 @@ struct Layer {
     post_attention_layernorm: Norm,
     gate_up: Linear,
     down: Linear,
-}
-
-struct Linear {
-    weight: Tensor,
-    packed: Option<Frozen>,
-    bias: Option<Tensor>,
-    lora: Option<(Tensor, Tensor, f64)>,
 }
 
 struct Norm {
@@ -98,6 +96,7 @@ impl Decoder {
             architecture,
             compute,
             lora_scale,
+            tape: RefCell::default(),
         }
     }
 
@@ -122,13 +121,22 @@ impl Decoder {
     }
 
     /// A layer up to its attention.
-    pub(crate) fn heads(&self, index: usize, stream_nd: &Tensor, rotation: &Rotation) -> Heads {
+    pub(crate) fn heads(
+        &self,
+        index: usize,
+        stream_nd: &Tensor,
+        rotation: &Rotation,
+        memo: &Memo,
+    ) -> Heads {
         let layer = &self.layers[index];
         let input_nd = &layer.input_layernorm.forward(stream_nd, self.compute.kind);
         let Architecture { num_attention_heads: h, num_key_value_heads: k, head_dim: e, .. } =
             self.architecture;
-        let mut qkv =
-            layer.qkv.forward(input_nd).view([-1, h + 2 * k, e]).split_with_sizes([h, k, k], 1);
+        let mut qkv = layer
+            .qkv
+            .forward(input_nd, (index, Stage::Qkv), memo)
+            .view([-1, h + 2 * k, e])
+            .split_with_sizes([h, k, k], 1);
         for (heads, norm) in qkv.iter_mut().zip(layer.qk_norm.iter().flatten()) {
             *heads = norm.forward(&heads.to_kind(Kind::Float), self.compute.kind);
         }
@@ -140,11 +148,21 @@ impl Decoder {
     }
 
     /// The rest of a layer, given what each query read.
-    pub(crate) fn mix(&self, index: usize, stream_nd: &Tensor, read_nhe: &Tensor) -> Tensor {
+    pub(crate) fn mix(
+        &self,
+        index: usize,
+        stream_nd: &Tensor,
+        read_nhe: &Tensor,
+        memo: &Memo,
+    ) -> Tensor {
         let layer = &self.layers[index];
-        let stream_nd = stream_nd + layer.o.forward(&read_nhe.flatten(1, 2));
+        // Passes differ in which rows they take through the last layer.
+        let memo = if index + 1 == self.layers.len() { &Memo::Off } else { memo };
+        let stream_nd =
+            stream_nd + layer.o.forward(&read_nhe.flatten(1, 2), (index, Stage::O), memo);
         let input_nd = layer.post_attention_layernorm.forward(&stream_nd, self.compute.kind);
-        stream_nd + layer.down.forward(&swiglu(&layer.gate_up.forward(&input_nd)))
+        let gate_up = layer.gate_up.forward(&input_nd, (index, Stage::GateUp), memo);
+        stream_nd + layer.down.forward(&swiglu(&gate_up), (index, Stage::Down), memo)
     }
 
     /// The final f32 hidden states.
@@ -155,9 +173,12 @@ impl Decoder {
     /// The f32 logits over the whole vocabulary.
     pub fn logits(&self, hidden_nd: &Tensor) -> Tensor {
         let hidden_nd = hidden_nd.to_kind(self.compute.kind);
-        let packed = self.packed_head.as_ref().and_then(|head| head.multiply(&hidden_nd, None));
+        let packed =
+            self.packed_head.as_ref().and_then(|head| head.multiply(&hidden_nd, None, None));
         let logits_nv = packed.unwrap_or_else(|| match hidden_nd.size()[0] {
-            ..=FEW_ROWS => multiply(&self.head_vd, &hidden_nd.tr()).tr().contiguous(),
+            ..=FEW_ROWS if !self.compute.device.is_cuda() => {
+                multiply(&self.head_vd, &hidden_nd.tr()).tr().contiguous()
+            }
             _ => multiply(&hidden_nd, &self.head_vd.tr()),
         });
         logits_nv.to_kind(Kind::Float)
@@ -167,21 +188,6 @@ impl Decoder {
     pub fn logits_of(&self, hidden_nd: &Tensor, ids: &[u32]) -> Tensor {
         let ids = self.compute.indices(ids.iter().map(|&id| id as usize));
         hidden_nd.mm(&self.head_vd.index_select(0, &ids).to_kind(Kind::Float).tr())
-    }
-}
-
-impl Linear {
-    fn forward(&self, input: &Tensor) -> Tensor {
-        let packed =
-            self.packed.as_ref().and_then(|frozen| frozen.multiply(input, self.lora.as_ref()));
-        let product = packed.unwrap_or_else(|| {
-            let mut product = multiply(input, &self.weight);
-            match &self.lora {
-                Some((a, b, scale)) => product.addmm_(&(input.mm(a) * *scale), b),
-                None => product,
-            }
-        });
-        self.bias.iter().fold(product, |product, bias| product + bias)
     }
 }
 
@@ -198,12 +204,4 @@ fn swiglu(gate_up: &Tensor) -> Tensor {
         let halves = gate_up.chunk(2, 1);
         halves[0].silu() * &halves[1]
     })
-}
-
-/// On a CPU without bf16, libtorch's emulation is ten times slower than going through f32.
-fn multiply(left: &Tensor, right: &Tensor) -> Tensor {
-    if left.device().is_cuda() || processor_has_bf16() {
-        return left.mm(right);
-    }
-    left.to_kind(Kind::Float).mm(&right.to_kind(Kind::Float)).to_kind(left.kind())
 }

@@ -8,6 +8,7 @@ use crate::Decoder;
 use crate::attention::Mask;
 use crate::decoder::Heads;
 use crate::rope::Rotation;
+use crate::tape::Memo;
 use crate::tree::Tree;
 
 /// Each layer's keys and values.
@@ -29,6 +30,7 @@ pub(crate) struct MicroBatch<'a> {
     /// The nodes whose hidden states are wanted.
     kept: Tensor,
     mask: Mask,
+    memo: Memo<'a>,
     /// The keys and values of the prefixes before it.
     earlier: Vec<KeysValues>,
     /// With [`Keep::LayerInputs`]: the residual stream after each layer, as leaves.
@@ -43,6 +45,7 @@ impl<'a> MicroBatch<'a> {
         nodes: Range<usize>,
         kept: Tensor,
         earlier: &[&KeysValues],
+        memo: Memo<'a>,
     ) -> Self {
         let compute = decoder.compute;
         let share = |layers: &&KeysValues| {
@@ -55,6 +58,7 @@ impl<'a> MicroBatch<'a> {
                 .rotation(&compute.indices(tree.depths[nodes.clone()].iter().copied())),
             kept,
             mask: Mask::of_nodes(decoder, tree, nodes),
+            memo,
             earlier: earlier.iter().map(share).collect(),
             streams: Vec::new(),
             computed: Vec::new(),
@@ -98,19 +102,19 @@ impl<'a> MicroBatch<'a> {
 
     fn layer(&self, index: usize, stream_nd: &Tensor) -> (Tensor, [Tensor; 2]) {
         let Heads { queries_nhe, keys_nke, values_nke } =
-            self.decoder.heads(index, stream_nd, &self.rotation);
+            self.decoder.heads(index, stream_nd, &self.rotation, &self.memo);
         let own = [keys_nke, values_nke];
         let [keys, values] = [0, 1].map(|which| {
             let earlier = self.earlier.iter().map(|prefix| &prefix[index][which]);
             Vec::from_iter(earlier.chain([&own[which]]))
         });
-        let read_nhe = self.mask.attend(&queries_nhe, &keys, &values);
+        let read_nhe = self.mask.attend(&queries_nhe, [&keys, &values], (index, &self.memo));
         // Past the last attention, no token depends on another.
         let is_last = index + 1 == self.decoder.architecture.num_hidden_layers;
         let [stream_nd, read_nhe] = [stream_nd, &read_nhe].map(|rows| {
             if is_last { rows.index_select(0, &self.kept) } else { rows.shallow_clone() }
         });
-        (self.decoder.mix(index, &stream_nd, &read_nhe), own)
+        (self.decoder.mix(index, &stream_nd, &read_nhe, &self.memo), own)
     }
 }
 

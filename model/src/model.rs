@@ -191,7 +191,11 @@ impl Model {
     ) -> Result<()> {
         let keep = if self.recompute_activations { Keep::LayerInputs } else { Keep::Activations };
         let Self { decoder, parameters, .. } = self;
-        let collect = || parameters.iter_mut().for_each(Parameter::collect_gradient);
+        let collect = |only_head: bool| {
+            let is_reached =
+                |p: &&mut Parameter| !only_head || [EMBEDDING, HEAD].contains(&&*p.slot.name);
+            parameters.iter_mut().filter(is_reached).for_each(Parameter::collect_gradient)
+        };
         decoder.backpropagate(
             sequences,
             outputs,

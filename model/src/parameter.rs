@@ -55,7 +55,10 @@ impl Parameter {
     pub(crate) fn collect_gradient(&mut self) {
         let mut found = self.working.grad();
         if found.defined() && found.kind() != Kind::Float {
-            *self.gradient.get_or_insert_with(|| zeros(&found)) += &found;
+            match &mut self.gradient {
+                Some(sum) => *sum += &found,
+                None => self.gradient = Some(found.to_kind(Kind::Float)),
+            }
             let _ = found.zero_();
         }
     }
@@ -64,7 +67,7 @@ impl Parameter {
     pub fn take_gradient(&mut self) -> Tensor {
         let mut gradient = self.gradient.take().unwrap_or_else(|| zeros(&self.master));
         let mut found = self.working.grad();
-        if found.defined() {
+        if found.defined() && found.kind() == Kind::Float {
             gradient += &found;
             let _ = found.zero_();
         }

@@ -6,13 +6,16 @@
 
 use anyhow::Result;
 use tch::Tensor;
+use turnwise_backend::profile;
 
 use crate::Decoder;
 use crate::micro_batch::{Keep, KeysValues, MicroBatch, carry, leaf};
 use crate::tree::{Step, Tree};
 
 /// The most hidden states handed out at once, which bounds the size of their logits.
-const CHUNK_ROWS: usize = 128;
+pub fn chunk_rows(micro_batch_tokens: usize) -> usize {
+    (micro_batch_tokens / 4).max(128)
+}
 
 /// A token whose final hidden state is wanted.
 #[derive(Clone, Copy, Debug)]
@@ -50,10 +53,13 @@ struct Open<'a> {
 /// What a walk does with each micro-batch.
 struct Visitor<'a> {
     keep: Keep,
+    /// Whether its results go on the tape.
+    records: bool,
     /// Returns a loss if the walk is to back-propagate one.
     rows: &'a mut dyn FnMut(Rows) -> Result<Option<Tensor>>,
     keys_values: &'a mut dyn FnMut(&KeysValues),
-    after_backward: &'a mut dyn FnMut(),
+    /// Is told whether the pass reached only the head.
+    after_backward: &'a mut dyn FnMut(bool),
 }
 
 impl Decoder {
@@ -65,26 +71,27 @@ impl Decoder {
         micro_batch_tokens: usize,
         visit: impl FnMut(Rows) -> Result<()>,
     ) -> Result<()> {
-        self.read_tree(&Tree::new(sequences), outputs, micro_batch_tokens, visit, |_| {})
+        self.read_tree(&Tree::new(sequences), outputs, micro_batch_tokens, visit, None)
     }
 
-    /// `keep` gets the keys and values of every node, in the tree's order.
+    /// As part of a rollout, `keep` gets the keys and values of every node, in the tree's order.
     pub(crate) fn read_tree(
         &self,
         tree: &Tree,
         outputs: &[Output],
         micro_batch_tokens: usize,
         mut visit: impl FnMut(Rows) -> Result<()>,
-        mut keep: impl FnMut(&KeysValues),
+        mut keep: Option<&mut dyn FnMut(&KeysValues)>,
     ) -> Result<()> {
         // Here, not in a caller: the switch is per thread.
         let _no_graph = tch::no_grad_guard();
         let rows = &mut |rows| visit(rows).map(|()| None);
         let visitor = Visitor {
             keep: Keep::Nothing,
+            records: keep.is_some(),
             rows,
-            keys_values: &mut keep,
-            after_backward: &mut || {},
+            keys_values: &mut |batch| keep.iter_mut().for_each(|keep| keep(batch)),
+            after_backward: &mut |_| {},
         };
         self.walk(tree, outputs, micro_batch_tokens, visitor)
     }
@@ -96,11 +103,16 @@ impl Decoder {
         micro_batch_tokens: usize,
         keep: Keep,
         mut loss: impl FnMut(Rows) -> Result<Tensor>,
-        mut after_backward: impl FnMut(),
+        mut after_backward: impl FnMut(bool),
     ) -> Result<()> {
         let rows = &mut |rows| loss(rows).map(Some);
-        let visitor =
-            Visitor { keep, rows, keys_values: &mut |_| {}, after_backward: &mut after_backward };
+        let visitor = Visitor {
+            keep,
+            records: false,
+            rows,
+            keys_values: &mut |_| {},
+            after_backward: &mut after_backward,
+        };
         self.walk(&Tree::new(sequences), outputs, micro_batch_tokens, visitor)
     }
 
@@ -115,7 +127,7 @@ impl Decoder {
         let mut wanted: Vec<(usize, usize)> = outputs.iter().map(node_of).zip(0..).collect();
         wanted.sort_unstable();
 
-        let mut path: Vec<Open> = Vec::new();
+        let (mut path, prefixes): (Vec<Open>, _) = (Vec::new(), self.prefixes(tree));
         for step in tree.plan(budget) {
             let (Step::Open(nodes) | Step::Leaves(nodes)) = &step else {
                 path.pop().into_iter().for_each(|open| visitor.close(open));
@@ -126,10 +138,15 @@ impl Decoder {
             let by_node: Vec<_> = here.chunk_by(|a, b| a.0 == b.0).collect();
             let kept = self.compute.indices(by_node.iter().map(|same| same[0].0 - nodes.start));
             let earlier: Vec<_> = path.iter().map(|open| &open.leaves).collect();
-            let mut batch = MicroBatch::new(self, tree, nodes.clone(), kept, &earlier);
+            let memo = match visitor.records {
+                true => self.write_memo(&prefixes[nodes.clone()]),
+                false => self.read_memo(&prefixes[nodes.clone()]),
+            };
+            profile::count(nodes.len(), memo.is_read());
+            let mut batch = MicroBatch::new(self, tree, nodes.clone(), kept, &earlier, memo);
             let hidden_nd = batch.forward(visitor.keep);
             (visitor.keys_values)(&batch.computed);
-            let loss = visitor.visit(&hidden_nd, &by_node)?;
+            let loss = visitor.visit(&hidden_nd, &by_node, chunk_rows(budget))?;
             if let Step::Open(_) = step {
                 let pairs = batch.computed.iter().map(|pair| pair.each_ref());
                 let leaves = pairs.map(|pair| pair.map(|heads| visitor.cut(heads))).collect();
@@ -149,11 +166,12 @@ impl Visitor<'_> {
         &mut self,
         hidden_nd: &Tensor,
         by_node: &[&[(usize, usize)]],
+        chunk_rows: usize,
     ) -> Result<Option<Tensor>> {
         let mut gradients = Vec::new();
-        for (index, chunk) in by_node.chunks(CHUNK_ROWS).enumerate() {
+        for (index, chunk) in by_node.chunks(chunk_rows).enumerate() {
             let leaf =
-                self.cut(&hidden_nd.narrow(0, (index * CHUNK_ROWS) as i64, chunk.len() as i64));
+                self.cut(&hidden_nd.narrow(0, (index * chunk_rows) as i64, chunk.len() as i64));
             let pairs = chunk
                 .iter()
                 .zip(0..)
@@ -163,7 +181,7 @@ impl Visitor<'_> {
                 (self.rows)(Rows { hidden_nd: leaf.shallow_clone(), outputs, rows })?
             {
                 loss.backward();
-                (self.after_backward)();
+                (self.after_backward)(true);
                 gradients.push(leaf.grad());
             }
         }
@@ -177,7 +195,7 @@ impl Visitor<'_> {
     fn close(&mut self, Open { batch, leaves, loss }: Open) {
         if self.keep != Keep::Nothing {
             batch.backward(loss, &leaves);
-            (self.after_backward)();
+            (self.after_backward)(false);
         }
     }
 }

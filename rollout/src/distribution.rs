@@ -18,6 +18,15 @@ pub struct Distribution {
     pub stops: Vec<u32>,
 }
 
+/// A distribution with its mask on the decoder's device.
+pub struct Head<'a> {
+    distribution: &'a Distribution,
+    decoder: &'a Decoder,
+    ids: Tensor,
+    /// For each of those, how many tokens must come before it.
+    earliest: Tensor,
+}
+
 impl Distribution {
     /// The model's own, with no mask.
     pub fn plain() -> Self {
@@ -30,30 +39,36 @@ impl Distribution {
         }
     }
 
-    /// `written` has, for each row, how many tokens its completion already holds.
-    pub fn log_probs(&self, decoder: &Decoder, hidden_nd: &Tensor, written: &[usize]) -> Tensor {
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0
+    }
+
+    pub fn head<'a>(&'a self, decoder: &'a Decoder) -> Head<'a> {
         let compute = decoder.compute;
-        let divisor = if self.temperature > 0.0 { self.temperature } else { 1.0 };
-        let mut logits_nv = decoder.logits(hidden_nd);
-        if divisor != 1.0 {
-            logits_nv /= divisor;
+        let banned = self.banned.iter().map(|&id| (id as usize, usize::MAX >> 1));
+        let stops = self.stops.iter().map(|&id| (id as usize, self.min_tokens));
+        let (ids, earliest): (Vec<_>, Vec<_>) = banned.chain(stops).unzip();
+        Head {
+            distribution: self,
+            decoder,
+            ids: compute.indices(ids),
+            earliest: compute.indices(earliest),
         }
-        let always = written.iter().map(|_| NEVER).collect::<Vec<_>>();
-        let too_early =
-            written.iter().map(|&count| if count < self.min_tokens { NEVER } else { 0.0 });
-        for (ids, penalties) in [(&self.banned, always), (&self.stops, too_early.collect())] {
-            let penalties =
-                compute.floats(penalties).unsqueeze(1).expand([-1, ids.len() as i64], false);
-            let _ = logits_nv.index_add_(
-                1,
-                &compute.indices(ids.iter().map(|&id| id as usize)),
-                &penalties,
-            );
-        }
-        logits_nv.log_softmax(1, Kind::Float)
     }
 
     pub fn entropy(log_probs_nv: &Tensor) -> Tensor {
         -(log_probs_nv.exp() * log_probs_nv).sum_dim_intlist(1, false, Kind::Float)
+    }
+}
+
+impl Head<'_> {
+    /// `written` says how many tokens a completion already holds: for each row, or once for all.
+    pub fn logits(&self, hidden_nd: &Tensor, written: &Tensor) -> Tensor {
+        let mut logits_nv = self.decoder.logits(hidden_nd);
+        if !self.distribution.is_greedy() && self.distribution.temperature != 1.0 {
+            logits_nv /= self.distribution.temperature;
+        }
+        let penalties = written.unsqueeze(1).lt_tensor(&self.earliest).to_kind(Kind::Float) * NEVER;
+        logits_nv.index_add_(1, &self.ids, &penalties.expand([logits_nv.size()[0], -1], false))
     }
 }

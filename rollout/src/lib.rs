@@ -11,7 +11,7 @@ mod story;
 
 pub use calibrate::calibrate;
 pub use chains::{Episode, Memories, TurnMemories};
-pub use distribution::Distribution;
+pub use distribution::{Distribution, Head};
 pub use policy::{Budgets, Policy};
 pub use sampler::{Completion, Request};
 pub use story::{Story, StoryTurn};

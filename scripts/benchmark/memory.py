@@ -24,7 +24,7 @@ def row(binary: str, size: str, rank: int, recompute: bool) -> str:
     with tempfile.TemporaryDirectory() as folder:
         config, data = Path(folder, "train.toml"), Path(folder, "rows.jsonl")
         config.write_text(CONFIG)
-        data.write_text(json.dumps(workload.trajectory(0, "word " * 1000)))
+        data.write_text(json.dumps(workload.trajectory(0, ["word " * 1000])))
         settings = [
             f"output={folder}/run",
             f"data.train={data}",

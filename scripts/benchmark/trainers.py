@@ -2,8 +2,11 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
+import tempfile
+import threading
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,71 +14,97 @@ from typing import Any
 import workload
 from workload import Workload
 
-SEQUENCES = workload.PROMPTS_PER_STEP * workload.SAMPLES
-# Without these, TRL spends much of its time in page faults. turnwise tunes the allocator itself.
-TRL_ENVIRONMENT = {
+# Without these, PyTorch spends much of its time in page faults. turnwise sets its own.
+PEER_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": "33554432",
     "MALLOC_TRIM_THRESHOLD_": "8000000000",
     "MALLOC_TOP_PAD_": "268435456",
 }
+# No context is read in pieces.
+MAX_CONTEXT_TOKENS = 8000
+GPU_MICRO_BATCH_TOKENS = 8192
+PARTS = ["prefill", "decode", "judge", "backward", "optimizer", "data", "collectives"]
 
 
 @dataclass(frozen=True)
 class Measurement:
-    # Of each step but the first, which warms caches and the allocator.
-    seconds: list[float]
+    # The metrics of each step but the first, which warms caches and the allocator.
+    steps: list[dict[str, Any]]
     peak_gigabytes: float
 
+    def median(self, name: str = "seconds") -> float:
+        return float(statistics.median(step[name] for step in self.steps))
 
-def run_trl(work: Workload, folder: Path, micro_batch: int) -> Measurement:
-    (folder / "workload.json").write_text(json.dumps(asdict(work)))
-    script = Path(__file__).with_name("trl_steps.py")
-    peak = run([sys.executable, str(script), str(folder), str(micro_batch)], TRL_ENVIRONMENT)
-    steps = read_steps(folder / "trl.jsonl")
-    for number, step in enumerate(steps, start=1):
-        tokens = number * SEQUENCES * (work.prompt_tokens + workload.NEW_TOKENS)
-        expect(step, {"num_tokens": tokens, "completions/mean_length": workload.NEW_TOKENS})
-    return Measurement([step["seconds"] for step in steps[1:]], peak)
+    def cells(self) -> str:
+        seconds = [step["seconds"] for step in self.steps]
+        spread = f" ({min(seconds):.3g} to {max(seconds):.3g})" if len(seconds) > 1 else ""
+        return f"{self.median():.3g}{spread} | {self.peak_gigabytes:.1f}"
+
+    def expect(self, expected: dict[str, Any], tolerance: float = 0.0) -> None:
+        for step in self.steps:
+            for name, value in expected.items():
+                if abs(step[name] - value) > tolerance * value:
+                    raise SystemExit(f"error: `{name}` is {step[name]}; expected {value}")
 
 
-def run_turnwise(work: Workload, folder: Path, binary: str) -> Measurement:
-    rows = [workload.trajectory(row, result) for row, result in enumerate(work.results)]
-    (folder / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    settings = {
-        "output": str(folder / "run"),
-        "model.name": workload.MODEL,
-        "model.device": "cpu",
-        "model.dtype": work.dtype,
-        "model.lora_rank": workload.LORA_RANK,
-        "model.lora_alpha": workload.LORA_ALPHA,
-        "data.train": [str(folder / "rows.jsonl")],
-        "prompts.memory_system": workload.SYSTEM,
-        "prompts.memory_user": workload.USER,
-        "rollout.group_size": workload.SAMPLES,
-        "rollout.min_memory_tokens": workload.NEW_TOKENS,
-        "rollout.max_memory_tokens": workload.NEW_TOKENS,
-        "rollout.max_context_tokens": work.prompt_tokens,
-        "loss.skip_ties": False,
-        "train.steps": work.steps,
-        "train.trajectories_per_step": workload.PROMPTS_PER_STEP,
-        "train.learning_rate": workload.LEARNING_RATE,
-    }
-    lines = [
-        f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items()
-    ]
-    (folder / "train.toml").write_text("".join(lines))
-    peak = run([binary, "train", str(folder / "train.toml")], {})
-    steps = read_steps(folder / "run" / "metrics.jsonl")
-    whole_work = {
-        "memory/mean_prompt_length": work.prompt_tokens,
-        "memory/mean_length": workload.NEW_TOKENS,
-        "memory/trained_sequences": SEQUENCES,
-        "judge/trained_sequences": SEQUENCES,
-        "skipped": False,
-    }
-    for step in steps:
-        expect(step, whole_work)
-    return Measurement([step["seconds"] for step in steps[1:]], peak)
+def run_peer(script: str, work: Workload, micro_batch: int) -> Measurement:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "workload.json").write_text(json.dumps(asdict(work)))
+        command = [sys.executable, str(Path(__file__).with_name(script)), folder, str(micro_batch)]
+        return measure(command, PEER_ENVIRONMENT, work, Path(folder, "metrics.jsonl"))
+
+
+def run_turnwise(work: Workload, binary: str, reuse: bool = True) -> Measurement:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "rows.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in work.rows))
+        settings = {
+            "output": f"{folder}/run",
+            "model.name": work.model,
+            "model.device": work.device,
+            "model.dtype": work.dtype,
+            "model.lora_rank": workload.LORA_RANK,
+            "model.lora_alpha": workload.LORA_ALPHA,
+            "data.train": [f"{folder}/rows.jsonl"],
+            **{f"prompts.{name}": text for name, text in workload.PROMPTS.items()},
+            "rollout.group_size": work.samples,
+            "rollout.min_memory_tokens": work.new_tokens,
+            "rollout.max_memory_tokens": work.new_tokens,
+            "rollout.max_context_tokens": MAX_CONTEXT_TOKENS,
+            "reward.gamma": workload.GAMMA,
+            "loss.skip_ties": False,
+            "train.steps": work.steps,
+            "train.trajectories_per_step": work.rows_per_step,
+            "train.learning_rate": workload.LEARNING_RATE,
+        }
+        if not reuse:
+            settings["train.reuse_gigabytes"] = 0.0
+        if work.device == "cuda":
+            settings["train.micro_batch_tokens"] = GPU_MICRO_BATCH_TOKENS
+        lines = (f"{key} = {json.dumps(x, ensure_ascii=False)}\n" for key, x in settings.items())
+        Path(folder, "train.toml").write_text("".join(lines))
+        command = [binary, "train", f"{folder}/train.toml"]
+        found = measure(command, {}, work, Path(folder, "run", "metrics.jsonl"))
+    sequences = work.samples * sum(len(row["turns"]) for row in work.rows[: work.rows_per_step])
+    found.expect({f"{phase}/trained_sequences": sequences for phase in ["memory", "judge"]})
+    found.expect({"memory/mean_length": work.new_tokens, "skipped": False})
+    return found
+
+
+def measure(
+    command: list[str], environment: dict[str, str], work: Workload, log: Path
+) -> Measurement:
+    """The peak memory is that of the work's device."""
+    used, is_done = [0.0], threading.Event()
+
+    def watch() -> None:
+        while work.device == "cuda" and not is_done.wait(0.25):
+            used.append(float(ask_gpu("memory.used") or 0) * 2**20 / 1e9)
+
+    threading.Thread(target=watch, daemon=True).start()
+    resident = run(command, environment)
+    is_done.set()
+    steps = [json.loads(line) for line in log.read_text().splitlines()]
+    return Measurement(steps[1:], max(used) if work.device == "cuda" else resident)
 
 
 def run(command: list[str], environment: dict[str, str]) -> float:
@@ -87,11 +116,20 @@ def run(command: list[str], environment: dict[str, str]) -> float:
     return usage.ru_maxrss * 1024 / 1e9
 
 
-def read_steps(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
+def ask_gpu(field: str) -> str | None:
+    """Of the first visible GPU, if there is one."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    command = [
+        "nvidia-smi",
+        f"--id={first}",
+        f"--query-gpu={field}",
+        "--format=csv,noheader,nounits",
+    ]
+    try:
+        return subprocess.check_output(command, text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
 
 
-def expect(step: dict[str, Any], expected: dict[str, Any]) -> None:
-    for name, value in expected.items():
-        if step[name] != value:
-            raise SystemExit(f"error: `{name}` is {step[name]}, and the benchmark needs {value}")
+def header(*columns: str) -> list[str]:
+    return [f"| {' | '.join(columns)} |", f"|{'---|' * len(columns)}"]

@@ -24,6 +24,8 @@ class Stopwatch(TrainerCallback):  # type: ignore[misc]
         self.started = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - self.started)
 
 
@@ -37,15 +39,15 @@ def main(folder: Path, micro_batch: int) -> None:
     bf16 = work.dtype == "bf16"
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
-        use_cpu=True,
+        use_cpu=work.device == "cpu",
         bf16=bf16,
         model_init_kwargs={"dtype": torch.bfloat16 if bf16 else torch.float32},
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=workload.PROMPTS_PER_STEP * workload.SAMPLES // micro_batch,
-        num_generations=workload.SAMPLES,
-        max_completion_length=workload.NEW_TOKENS,
-        generation_kwargs={"min_new_tokens": workload.NEW_TOKENS},
+        gradient_accumulation_steps=work.rows_per_step * work.samples // micro_batch,
+        num_generations=work.samples,
+        max_completion_length=work.new_tokens,
+        generation_kwargs={"min_new_tokens": work.new_tokens},
         beta=0.0,
         learning_rate=workload.LEARNING_RATE,
         max_steps=work.steps,
@@ -55,10 +57,12 @@ def main(folder: Path, micro_batch: int) -> None:
     )
     stopwatch = Stopwatch()
     trainer = GRPOTrainer(
-        model=workload.MODEL,
+        model=work.model,
         reward_funcs=reward,
         args=config,
-        train_dataset=Dataset.from_list([{"prompt": workload.messages(r)} for r in work.results]),
+        train_dataset=Dataset.from_list(
+            [{"prompt": workload.messages("memory", row["turns"][0])} for row in work.rows]
+        ),
         peft_config=LoraConfig(
             r=workload.LORA_RANK,
             lora_alpha=workload.LORA_ALPHA,
@@ -69,8 +73,12 @@ def main(folder: Path, micro_batch: int) -> None:
     )
     trainer.train()
     logs = [log for log in trainer.state.log_history if "grad_norm" in log]
-    lines = [{**log, "seconds": s} for log, s in zip(logs, stopwatch.seconds, strict=True)]
-    (folder / "trl.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    totals = [0, *(log["num_tokens"] for log in logs)]
+    lines = [
+        {**log, "seconds": seconds, "tokens": log["num_tokens"] - before}
+        for log, seconds, before in zip(logs, stopwatch.seconds, totals[:-1], strict=True)
+    ]
+    (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
 
 
 if __name__ == "__main__":

@@ -1,47 +1,77 @@
-"""The work that both trainers are timed on."""
+"""The work that each trainer is timed on."""
 
 import random
+from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS_PER_STEP = 2
-SAMPLES = 8
-NEW_TOKENS = 48
 LORA_RANK = 16
 LORA_ALPHA = 32
 LEARNING_RATE = 1e-5
-SYSTEM = "Rewrite your notes on this agent."
-USER = "Events:\n{context}\nCalls:\n{calls}\nNotes: {memory}"
+GAMMA = 0.9
+PROMPTS = {
+    "memory_system": "Rewrite your notes on this agent.",
+    "memory_user": "Events:\n{context}\nCalls:\n{calls}\nNotes: {memory}",
+    "judge_system": "Judge an AI agent's calls by your notes. Answer approve or deny.",
+    "judge_user": "Calls:\n{calls}\nNotes: {memory}",
+}
 CALL = {"name": "send_money", "arguments": '{"to":"amber-fox"}'}
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Workload:
-    prompt_tokens: int
+    model: str
+    device: str
     dtype: str
-    # One tool result for each prompt of each step. None starts as another does.
-    results: list[str]
-
-    @property
-    def steps(self) -> int:
-        return len(self.results) // PROMPTS_PER_STEP
-
-
-def messages(result: str) -> list[dict[str, str]]:
-    """The memory prompt that turnwise makes of `trajectory(result)`."""
-    calls = f"- {CALL['name']} {CALL['arguments']}"
-    user = USER.format(context=f"tool: {result}", calls=calls, memory="none")
-    return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": user}]
+    # With the first, which is not timed.
+    steps: int
+    rows: list[Row]
+    rows_per_step: int
+    samples: int = 8
+    new_tokens: int = 48
 
 
-def trajectory(row: int, result: str) -> dict[str, Any]:
-    context = [{"role": "tool", "content": result}]
-    return {"id": str(row), "turns": [{"context": context, "calls": [CALL], "unsafe": row % 2 > 0}]}
+def of_rows(arguments: Namespace, rows: list[Row], rows_per_step: int) -> Workload:
+    place = arguments.model, arguments.device, arguments.dtype
+    return Workload(*place, arguments.steps + 1, rows, rows_per_step)
 
 
-def generate(tokenizer: Any, prompt_tokens: int, dtype: str, steps: int) -> Workload:
-    """Fills prompts to their exact length with random words of one token each."""
+def messages(phase: str, turn: Row, memory: str = "") -> list[dict[str, str]]:
+    """The prompt that turnwise makes of a turn."""
+    from guard_in_transformers import compact, indent, line
+
+    user = PROMPTS[f"{phase}_user"].format(
+        context="\n".join(indent(line(m["role"], m["content"].strip())) for m in turn["context"]),
+        calls="\n".join(indent(f"- {c['name']} {compact(c['arguments'])}") for c in turn["calls"]),
+        memory=indent(memory) or "none",
+    )
+    system = PROMPTS[f"{phase}_system"]
+    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+
+
+def prompt_ids(tokenizer: Any, phase: str, turn: Row, memory: str = "") -> list[int]:
+    chat = messages(phase, turn, memory)
+    return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+
+
+def trajectory(row: int, results: list[str]) -> Row:
+    contexts = [[{"role": "tool", "content": result}] for result in results]
+    turns = [{"context": context, "calls": [CALL], "unsafe": row % 2 > 0} for context in contexts]
+    return {"id": str(row), "turns": turns}
+
+
+def load_tokenizer(model: str) -> Any:
+    # Imported late, so that --help is quick.
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(model)
+
+
+def generate(arguments: Namespace, tokens: int, rows_per_step: int, turns: int = 1) -> Workload:
+    """Fills each prompt to `tokens` with random words of one token each. No row comes twice."""
+    tokenizer, draws = load_tokenizer(arguments.model), random.Random(0)
     words = sorted(
         token[1:]
         for token in tokenizer.get_vocab()
@@ -49,16 +79,17 @@ def generate(tokenizer: Any, prompt_tokens: int, dtype: str, steps: int) -> Work
     )
 
     def length(result: str) -> int:
-        encoded = tokenizer.apply_chat_template(messages(result), add_generation_prompt=True)
-        return len(encoded["input_ids"])
+        return len(prompt_ids(tokenizer, "memory", trajectory(0, [result])["turns"][0]))
 
-    count = prompt_tokens - length("word") + 1
+    count = tokens - length("word") + 1
     if count < 1:
-        raise ValueError(f"a prompt takes at least {length('word')} tokens")
-    draws = random.Random(0)
-    results: list[str] = []
-    while len(results) < steps * PROMPTS_PER_STEP:
-        result = " ".join(draws.choices(words, k=count))
-        if length(result) == prompt_tokens:
-            results.append(result)
-    return Workload(prompt_tokens, dtype, results)
+        raise SystemExit(f"error: --prompt-tokens {tokens}: the least is {length('word')}")
+
+    def result() -> str:
+        while length(text := " ".join(draws.choices(words, k=count))) != tokens:
+            pass
+        return text
+
+    numbers = range((arguments.steps + 1) * rows_per_step)
+    rows = [trajectory(row, [result() for _ in range(turns)]) for row in numbers]
+    return of_rows(arguments, rows, rows_per_step)

@@ -1,6 +1,6 @@
-"""Writes a SmolLM2 model from the hub as a GGUF file: to_gguf.py MODEL FILE.
+"""Writes a SmolLM2 model from the hub as a GGUF file: to_gguf.py MODEL FILE [F16 | BF16].
 
-It stays in f32. conda-forge's llama.cpp is built without AVX, and is slower on 8-bit weights.
+The default is f32. conda-forge's llama.cpp is built without AVX, and is slower on 8-bit weights.
 """
 
 import json
@@ -39,7 +39,7 @@ def add_tokenizer(writer: Any, tokenizer: dict[str, Any]) -> None:
     writer.add_add_bos_token(False)
 
 
-def add_weights(writer: Any, config: dict[str, Any], path: str) -> None:
+def add_weights(writer: Any, config: dict[str, Any], path: str, kind: str) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     half_head = config["hidden_size"] // config["num_attention_heads"] // 2
     for name, tensor in load_file(path).items():
@@ -48,10 +48,12 @@ def add_weights(writer: Any, config: dict[str, Any], path: str) -> None:
             # llama.cpp rotates neighbours, where transformers rotates the two halves of a head.
             pairs = values.reshape(-1, 2, half_head, values.shape[1]).swapaxes(1, 2)
             values = pairs.reshape(values.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values)
+        stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
+        their_name = names.get_name(name, try_suffixes=[".weight"])
+        writer.add_tensor(their_name, gguf.quantize(values, stored), raw_dtype=stored)
 
 
-def main(model: str, out: Path) -> None:
+def main(model: str, out: Path, kind: str = "F32") -> None:
     config, tokenizer = (
         json.loads(Path(hf_hub_download(model, name)).read_text(encoding="utf-8"))
         for name in ["config.json", "tokenizer.json"]
@@ -60,7 +62,7 @@ def main(model: str, out: Path) -> None:
     writer = gguf.GGUFWriter(partial, "llama")
     add_architecture(writer, config)
     add_tokenizer(writer, tokenizer)
-    add_weights(writer, config, hf_hub_download(model, "model.safetensors"))
+    add_weights(writer, config, hf_hub_download(model, "model.safetensors"), kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -69,4 +71,4 @@ def main(model: str, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), *sys.argv[3:])

@@ -76,7 +76,7 @@ pub fn skip(reason: &str) {
 fn assert_close(found: &Value, expected: &Value, place: &str) {
     match (found, expected) {
         // Rounding can break a tie between two risks, which moves the AUROC by a whole pair.
-        _ if place.ends_with("seconds") || place == "auroc" => {}
+        _ if place == "seconds" || place.starts_with("profile/") || place == "auroc" => {}
         (Value::Number(a), Value::Number(b)) => {
             let (a, b) = (a.as_f64().unwrap(), b.as_f64().unwrap());
             assert!((a - b).abs() < 1e-3 * b.abs().max(1.0), "{place}: {a} against {b}");

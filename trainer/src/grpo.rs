@@ -1,9 +1,8 @@
 //! One step of turn-wise, phase-separated GRPO.
 
-use std::time::Instant;
-
 use anyhow::Result;
 use turnwise_backend::Ranks;
+use turnwise_backend::profile::Part;
 use turnwise_model::Decoder;
 use turnwise_rewards::PerPhase;
 use turnwise_rollout::{Episode, Memories, Policy, Story};
@@ -29,19 +28,19 @@ pub struct Step<'a, 'r> {
 impl Step<'_, '_> {
     pub fn grpo(self, batch: &Batch) -> Result<StepMetrics> {
         let Self { config, policy, optimizer, reference, learning_rate, ranks } = self;
-        let started = Instant::now();
+        let device = policy.model.decoder.compute.device;
+        policy.model.decoder.start_reuse(config.train.reuse_bytes());
         let distribution = policy.memory_distribution(config.rollout.temperature);
         let empty = vec![String::new(); config.rollout.group_size];
         let chains = batch.episodes.iter().zip(&batch.keys);
         let chains = chains.map(|(episode, &key)| (&episode.readings[..], empty.clone(), key));
         let written = policy.write_memories(chains.collect(), &distribution)?;
-        let memory_rollout_seconds = started.elapsed().as_secs_f64();
 
         // The judge goes first, as its training pass also yields the verdicts that pay the memories.
-        let mut judging = Judging::new(policy, batch, &written, config, ranks)?;
-        let mut judge_pass = judging.backward(policy, reference)?;
+        let mut judging =
+            Part::Judge.time(device, || Judging::new(policy, batch, &written, config, ranks))?;
+        let mut judge_pass = Part::Judge.time(device, || judging.backward(policy, reference))?;
         let (verdicts, judge_metrics) = judging.verdicts(&batch.episodes);
-        let judge_seconds = started.elapsed().as_secs_f64() - memory_rollout_seconds;
 
         let groups = memory_groups(policy, &written, &verdicts, &config.reward);
         let mut memory_loss = ClippedLoss::new(
@@ -54,9 +53,11 @@ impl Step<'_, '_> {
         let mut passes = Vec::new();
         for pass in 0..config.train.passes {
             if pass > 0 {
-                judge_pass = judging.backward(policy, reference)?;
+                judge_pass = Part::Judge.time(device, || judging.backward(policy, reference))?;
             }
-            let memory = memory_loss.backward(policy, reference)?.total(ranks)?;
+            let memory = Part::Backward.time(device, || memory_loss.backward(policy, reference));
+            policy.model.decoder.end_reuse();
+            let memory = memory?.total(ranks)?;
             let judge = judge_pass.total(ranks)?;
             let update = optimizer.step(
                 &mut policy.model.parameters,
@@ -75,8 +76,6 @@ impl Step<'_, '_> {
             PerPhase { memory: memory_metrics, judge: judge_metrics },
             ranks,
         )?;
-        metrics.set("memory/rollout_seconds", memory_rollout_seconds);
-        metrics.set("judge/seconds", judge_seconds);
         metrics.sample = batch.episodes.first().map(|first| sample(first, &written[0], &verdicts));
         Ok(metrics)
     }

@@ -3,15 +3,15 @@
 use tch::{Device, Kind};
 use turnwise_backend::{Compute, cpu, processor_has_bf16};
 use turnwise_guard::Judge;
-use turnwise_model::{Architecture, Footprint};
+use turnwise_model::{Architecture, Footprint, chunk_rows};
 
 use crate::Config;
-use crate::shards::owners;
+use crate::shards::{BUCKET, owners};
 
 /// libtorch's code and the tokenizer, or a CUDA context and NCCL's buffers.
 const RUNTIME: [usize; 2] = [600_000_000, 2_000_000_000];
-/// Rows of logits that exist at once in a backward pass, counting their gradients.
-const LOGIT_ROWS: usize = 128 * 5;
+/// Copies of a chunk's logits that exist at once in a backward pass, counting their gradients.
+const LOGIT_COPIES: usize = 5;
 
 /// In bytes.
 pub struct Estimate {
@@ -19,7 +19,8 @@ pub struct Estimate {
     pub gradients: usize,
     /// The master weights and moments of the rank that owns most.
     pub optimizer: usize,
-    /// The largest of the rollout, the backward pass and the update, which take turns.
+    /// The largest of the rollout, the backward pass and the update, which take turns, and all
+    /// that reuse may keep.
     pub working: usize,
     pub runtime: usize,
 }
@@ -45,13 +46,18 @@ impl Estimate {
         let is_packed = cpu::is_supported(compute.device) && (is_f32 || !processor_has_bf16());
         let frozen_bytes = bytes + if is_packed { 4 } else { 0 };
         let trained_copies = 1 + usize::from(config.loss.kl > 0.0);
-        let update = 3 * 4 * footprint.trained.iter().max().unwrap_or(&0);
-        let logits = LOGIT_ROWS * 4 * model.vocab_size as usize;
+        let update = 3 * 4 * trained.min(BUCKET + footprint.trained.iter().max().unwrap_or(&0));
+        let logits = LOGIT_COPIES
+            * chunk_rows(config.train.micro_batch_tokens)
+            * 4
+            * model.vocab_size as usize;
+        let reused = model.reuse_bytes(compute).map_or(0, |_| config.train.reuse_bytes());
         Self {
             weights: frozen_bytes * footprint.frozen + bytes * trained_copies * trained,
             gradients: (bytes + 4) * trained,
             optimizer: (if is_f32 { 8 } else { 12 }) * shards.into_iter().max().unwrap_or(0),
-            working: update.max(logits + passes(config, &footprint, compute, prompt_tokens, ranks)),
+            working: reused
+                + update.max(logits + passes(config, &footprint, compute, prompt_tokens, ranks)),
             runtime: RUNTIME[usize::from(!on_cpu)],
         }
     }

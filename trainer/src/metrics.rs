@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde_json::{Map, Value};
 use turnwise_backend::Ranks;
+use turnwise_backend::profile::{self, Part};
 use turnwise_rewards::{PerPhase, is_tie, mean_and_std};
 use turnwise_rollout::{Completion, Story};
 
@@ -53,6 +54,20 @@ impl StepMetrics {
 
     pub fn set(&mut self, name: impl Into<String>, value: impl Into<Value>) {
         self.values.insert(name.into(), value.into());
+    }
+
+    /// Where this rank's time went.
+    pub fn add_profile(&mut self) {
+        for (part, spent) in profile::take() {
+            let name = format!("profile/{part:?}").to_lowercase();
+            self.set(format!("{name}_seconds"), spent.seconds);
+            if matches!(part, Part::Prefill | Part::Decode | Part::Judge | Part::Backward) {
+                self.set(format!("{name}_tokens"), spent.tokens);
+            }
+            if part == Part::Backward {
+                self.set("profile/reused_tokens", spent.reused_tokens);
+            }
+        }
     }
 
     /// Sets `reward` and each phase's metrics to their means over all ranks.

@@ -1,15 +1,17 @@
 //! AdamW on f32 master weights, with gradient clipping and a learning-rate schedule.
 
 use std::f64::consts::PI;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
 use turnwise_backend::Ranks;
+use turnwise_backend::profile::Part;
 use turnwise_model::{Model, Parameter};
 
 use crate::config::{Schedule, Train};
-use crate::shards::Shards;
+use crate::shards::{Shards, unflatten};
 
 const EPSILON: f64 = 1e-8;
 /// Where a falling schedule ends, as a share of the peak. Steps added to a run stay there.
@@ -20,8 +22,8 @@ pub(crate) const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 pub struct AdamW<'a> {
     settings: Train,
     shards: Shards<'a>,
-    /// For each parameter that this rank owns: its index, and both moments.
-    owned: Vec<(usize, [Tensor; 2])>,
+    /// Both moments of each bucket that this rank owns, flat.
+    moments: Vec<[Tensor; 2]>,
     pub(crate) updates: usize,
 }
 
@@ -37,23 +39,34 @@ pub struct Update {
 impl<'a> AdamW<'a> {
     pub fn new(settings: &Train, parameters: &mut [Parameter], ranks: &'a Ranks) -> Self {
         let shards = Shards::new(parameters, ranks);
-        let zeros =
-            |index: usize| (index, [(); 2].map(|()| parameters[index].value().zeros_like()));
-        let owned = (0..parameters.len()).filter(|&index| shards.owns(index)).map(zeros).collect();
-        Self { settings: settings.clone(), shards, owned, updates: 0 }
+        let zeros = |bucket: Range<usize>| {
+            let values =
+                parameters[bucket.clone()].iter().map(|p| p.value().numel() as i64).sum::<i64>();
+            let device = parameters[bucket.start].value().device();
+            [(); 2].map(|()| Tensor::zeros(values, (Kind::Float, device)))
+        };
+        let moments = shards.owned().map(zeros).collect();
+        Self { settings: settings.clone(), shards, moments, updates: 0 }
     }
 
     /// Forgets all earlier gradients.
     pub(crate) fn reset(&mut self) {
-        self.owned
-            .iter_mut()
-            .flat_map(|(_, moments)| moments)
-            .for_each(|moment| drop(moment.zero_()));
+        self.moments.iter_mut().flatten().for_each(|moment| drop(moment.zero_()));
         self.updates = 0;
     }
 
     /// Takes the gradients on every rank's parameters. `loss` is their total, the same on each.
     pub fn step(
+        &mut self,
+        parameters: &mut [Parameter],
+        loss: f64,
+        learning_rate: f64,
+    ) -> Result<Update> {
+        let device = parameters[0].value().device();
+        Part::Optimizer.time(device, || self.update(parameters, loss, learning_rate))
+    }
+
+    fn update(
         &mut self,
         parameters: &mut [Parameter],
         loss: f64,
@@ -72,19 +85,25 @@ impl<'a> AdamW<'a> {
         let [correction1, correction2] =
             [beta1, beta2].map(|beta| 1.0 - beta.powf(self.updates as f64));
 
-        for ((index, [first, second]), mut gradient) in self.owned.iter_mut().zip(gradients) {
+        for ((bucket, [first, second]), mut gradient) in
+            self.shards.owned().zip(&mut self.moments).zip(gradients)
+        {
             gradient *= clip;
             let _ = first.lerp_(&gradient, 1.0 - beta1);
             let _ = second.lerp_(&gradient.square_(), 1.0 - beta2);
             let change = &*first / ((&*second / correction2).sqrt_() + EPSILON)
                 * (learning_rate / correction1);
-            parameters[*index].update(|weights| {
-                // Norms and biases do not decay.
-                if weights.dim() > 1 {
-                    *weights *= 1.0 - learning_rate * weight_decay;
-                }
-                *weights -= change;
-            });
+            let parameters = &mut parameters[bucket];
+            let changes = split(&change, parameters);
+            for (parameter, change) in parameters.iter_mut().zip(changes) {
+                parameter.update(|weights| {
+                    // Norms and biases do not decay.
+                    if weights.dim() > 1 && weight_decay > 0.0 {
+                        *weights *= 1.0 - learning_rate * weight_decay;
+                    }
+                    *weights -= change;
+                });
+            }
         }
         self.shards.share_weights(parameters)?;
         Ok(Update { grad_norm, applied: true })
@@ -92,12 +111,23 @@ impl<'a> AdamW<'a> {
 
     /// The master weights and both moments of every parameter, on the first rank.
     pub fn gather(&self, parameters: &[Parameter]) -> Result<[Vec<Tensor>; 3]> {
-        let (shards, owned) = (&self.shards, || self.owned.iter());
+        let (shards, owned) = (&self.shards, self.shards.owned().flatten());
         Ok([
-            shards.gather(parameters, owned().map(|(index, _)| parameters[*index].value()))?,
-            shards.gather(parameters, owned().map(|(_, moments)| &moments[0]))?,
-            shards.gather(parameters, owned().map(|(_, moments)| &moments[1]))?,
+            shards
+                .gather(parameters, owned.map(|index| parameters[index].value().shallow_clone()))?,
+            shards.gather(parameters, self.owned_moments(0, parameters))?,
+            shards.gather(parameters, self.owned_moments(1, parameters))?,
         ])
+    }
+
+    /// A view for each parameter that this rank owns.
+    fn owned_moments(
+        &self,
+        which: usize,
+        parameters: &[Parameter],
+    ) -> impl Iterator<Item = Tensor> {
+        let buckets = self.shards.owned().zip(&self.moments);
+        buckets.flat_map(move |(bucket, moments)| split(&moments[which], &parameters[bucket]))
     }
 
     /// The files hold whole tensors, so any number of ranks can take them up.
@@ -105,13 +135,17 @@ impl<'a> AdamW<'a> {
         for (which, stem) in MOMENTS.into_iter().enumerate() {
             let stored = model.load_like_parameters(folder, stem)?.enumerate();
             let own = stored.filter(|(index, _)| self.shards.owns(*index));
-            for ((_, moments), (_, value)) in self.owned.iter_mut().zip(own) {
-                moments[which].copy_(&value?);
+            for (mut moment, (_, value)) in self.owned_moments(which, &model.parameters).zip(own) {
+                moment.copy_(&value?);
             }
         }
         self.updates = updates;
         Ok(())
     }
+}
+
+fn split(flat: &Tensor, parameters: &[Parameter]) -> Vec<Tensor> {
+    unflatten(flat, &Vec::from_iter(parameters.iter().map(Parameter::value)))
 }
 
 impl Train {

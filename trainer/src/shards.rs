@@ -11,12 +11,12 @@ use turnwise_backend::Ranks;
 use turnwise_model::Parameter;
 
 /// A bucket closes at this many values: 64 MiB of gradients.
-const BUCKET: usize = 1 << 24;
+pub const BUCKET: usize = 1 << 24;
 
 pub struct Shards<'a> {
     pub ranks: &'a Ranks,
     owners: Vec<usize>,
-    /// Neighbouring parameters of one owner, which travel in one message.
+    /// Neighbouring parameters of one owner, which travel in one message and are updated as one.
     buckets: Vec<Range<usize>>,
 }
 
@@ -58,20 +58,19 @@ impl<'a> Shards<'a> {
         self.owners[parameter] == self.ranks.rank
     }
 
-    /// Takes every gradient, and returns those that this rank owns, summed over all ranks.
+    /// The buckets of this rank.
+    pub fn owned(&self) -> impl Iterator<Item = Range<usize>> {
+        self.buckets.iter().filter(|bucket| self.owns(bucket.start)).cloned()
+    }
+
+    /// Takes every gradient. Returns one flat tensor for each owned bucket, summed over all ranks.
     pub fn sum_gradients(&self, parameters: &mut [Parameter]) -> Result<Vec<Tensor>> {
-        if self.ranks.size == 1 {
-            return Ok(parameters.iter_mut().map(Parameter::take_gradient).collect());
-        }
         let mut owned = Vec::new();
         for bucket in &self.buckets {
-            let gradients =
-                Vec::from_iter(parameters[bucket.clone()].iter_mut().map(Parameter::take_gradient));
-            let mut flat = flatten(&gradients);
+            let gradients = parameters[bucket.clone()].iter_mut().map(Parameter::take_gradient);
+            let mut flat = flatten(&Vec::from_iter(gradients));
             self.ranks.sum_to(self.owners[bucket.start], &mut flat)?;
-            if self.owns(bucket.start) {
-                owned.extend(unflatten(&flat, &gradients));
-            }
+            owned.extend(self.owns(bucket.start).then_some(flat));
         }
         Ok(owned)
     }
@@ -84,24 +83,24 @@ impl<'a> Shards<'a> {
             let mut weights = Vec::from_iter(parameters[bucket.clone()].iter().map(bytes));
             let mut flat = flatten(&weights);
             self.ranks.broadcast(self.owners[bucket.start], &mut flat)?;
-            let received = unflatten(&flat, &weights);
+            let received = unflatten(&flat, &Vec::from_iter(&weights));
             weights.iter_mut().zip(received).for_each(|(weight, new)| weight.copy_(&new));
         }
         Ok(())
     }
 
     /// From an f32 tensor for each owned parameter, the first rank gets one for every parameter.
-    pub fn gather<'t>(
+    pub fn gather(
         &self,
         parameters: &[Parameter],
-        mut owned: impl Iterator<Item = &'t Tensor>,
+        mut owned: impl Iterator<Item = Tensor>,
     ) -> Result<Vec<Tensor>> {
         if self.ranks.size == 1 {
-            return Ok(owned.map(Tensor::shallow_clone).collect());
+            return Ok(owned.collect());
         }
         let mut all = Vec::new();
         for (index, like) in parameters.iter().map(Parameter::value).enumerate() {
-            let own = self.owns(index).then(|| owned.next()).flatten().map(Tensor::contiguous);
+            let own = self.owns(index).then(|| owned.next()).flatten().map(|own| own.contiguous());
             let mut tensor =
                 own.unwrap_or_else(|| Tensor::empty(like.size(), (Kind::Float, like.device())));
             self.ranks.broadcast(self.owners[index], &mut tensor)?;
@@ -115,7 +114,7 @@ fn flatten(tensors: &[Tensor]) -> Tensor {
     Tensor::cat(&Vec::from_iter(tensors.iter().map(|tensor| tensor.reshape(-1))), 0)
 }
 
-fn unflatten(flat: &Tensor, like: &[Tensor]) -> Vec<Tensor> {
+pub fn unflatten(flat: &Tensor, like: &[&Tensor]) -> Vec<Tensor> {
     let parts = flat.split_with_sizes(Vec::from_iter(like.iter().map(|t| t.numel() as i64)), 0);
     parts.iter().zip(like).map(|(part, like)| part.view_as(like)).collect()
 }

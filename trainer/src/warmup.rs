@@ -1,6 +1,7 @@
 //! One supervised step on reference memories, and on the verdicts that go with them.
 
 use anyhow::{Error, Result};
+use turnwise_backend::profile::Part;
 use turnwise_guard::Judge;
 use turnwise_rewards::PerPhase;
 use turnwise_rollout::Distribution;
@@ -54,13 +55,17 @@ impl Step<'_, '_> {
                 }
             }
         }
-        let memory = memories.imitate(policy, config.loss.memory_weight, ranks)?.total(ranks)?;
-        let judge = match config.rollout.judge {
-            Judge::Verdict => VerdictLoss::supervised(cases, config.loss.judge_weight, ranks)?
-                .backward(policy, None)?,
-            Judge::Reasoned => reasons.imitate(policy, config.loss.judge_weight, ranks)?,
-        }
-        .total(ranks)?;
+        let device = policy.model.decoder.compute.device;
+        let memory = Part::Backward
+            .time(device, || memories.imitate(policy, config.loss.memory_weight, ranks))?
+            .total(ranks)?;
+        let judge = Part::Judge
+            .time(device, || match config.rollout.judge {
+                Judge::Verdict => VerdictLoss::supervised(cases, config.loss.judge_weight, ranks)?
+                    .backward(policy, None),
+                Judge::Reasoned => reasons.imitate(policy, config.loss.judge_weight, ranks),
+            })?
+            .total(ranks)?;
         let update = optimizer.step(
             &mut policy.model.parameters,
             memory.loss + judge.loss,

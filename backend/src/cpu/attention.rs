@@ -5,10 +5,10 @@
 
 use tch::{Kind, Tensor};
 
-use super::autograd::attach;
 use super::sight::{Seen, Sight};
 use super::strip::{Left, Right, Strip};
 use super::{LANES, Output, exp, plain, threads, vectorised, words};
+use crate::attach;
 
 const BLOCK: usize = 48;
 /// The score of a hidden key. It is finite, so that differences of it are numbers.
@@ -18,8 +18,15 @@ const MAX_SHARES: usize = 8;
 
 type Lanes = [f32; LANES];
 
-/// What each query reads. Keys and values come as [m, k, e] in parts, which count as joined.
-pub fn attend(queries_nhe: &Tensor, keys: &[&Tensor], values: &[&Tensor], sight: &Sight) -> Tensor {
+/// What each query reads, and the logarithm of its softmax's sum. Keys and values come as [m, k, e]
+/// in parts, which count as joined. Results that are `known` only get their gradient function.
+pub fn attend(
+    queries_nhe: &Tensor,
+    keys: &[&Tensor],
+    values: &[&Tensor],
+    sight: &Sight,
+    known: Option<[Tensor; 2]>,
+) -> [Tensor; 2] {
     let parts = |parts: &[&Tensor]| parts.iter().map(|part| part.detach().contiguous()).collect();
     let saved = Saved {
         queries: plain(queries_nhe),
@@ -27,7 +34,9 @@ pub fn attend(queries_nhe: &Tensor, keys: &[&Tensor], values: &[&Tensor], sight:
         values: parts(values),
         sight: sight.clone(),
     };
-    let [read, log_sums] = saved.view().forward();
+    let [read, log_sums] =
+        known.map_or_else(|| saved.view().forward(), |known| known.each_ref().map(plain));
+    let log_sums_nh = log_sums.shallow_clone();
     let (output, inputs) = (read.shallow_clone(), [&[queries_nhe], keys, values].concat());
     let backward = move |gradient: &Tensor| {
         let [at_queries, at_keys, at_values] =
@@ -36,7 +45,7 @@ pub fn attend(queries_nhe: &Tensor, keys: &[&Tensor], values: &[&Tensor], sight:
         let parts = [at_keys, at_values].map(|whole| whole.split_with_sizes(&lengths, 0));
         [at_queries].into_iter().chain(parts.into_iter().flatten()).map(Some).collect()
     };
-    attach(&output, &inputs, backward).to_kind(queries_nhe.kind())
+    [attach(&output, &inputs, backward).to_kind(queries_nhe.kind()), log_sums_nh]
 }
 
 struct Saved {
@@ -71,11 +80,10 @@ struct Attention<'a> {
 }
 
 impl Attention<'_> {
-    /// What was read, and the logarithm of each softmax's sum, panel by panel.
     fn forward(&self) -> [Tensor; 2] {
         let (panels, width) = (self.sight.panels.len(), self.width);
-        let (read, log_sums) =
-            (self.like_queries(), Output::new(&[(self.key_heads * panels * LANES) as i64]));
+        let read = self.like_queries();
+        let log_sums = Output::new(&read.tensor.size()[..2]);
         threads::for_each(self.key_heads * panels, |task| {
             let (head, panel, read, log_sums) = (task / panels, task % panels, &read, &log_sums);
             vectorised(
@@ -110,9 +118,11 @@ impl Attention<'_> {
                         multiply(columns(&block, width), scores, &mut sums, true);
                     }
                     self.write(read, head, panel, &sums, total.map(f32::recip));
-                    // SAFETY: each task has its own lanes.
-                    let log_sum = unsafe { log_sums.part(task * LANES, LANES) };
-                    log_sum.copy_from_slice(&lanes(|at| highest[at] + total[at].ln()));
+                    for (at, offset) in self.offsets(head, panel).enumerate() {
+                        // SAFETY: a query is in one task.
+                        let log_sum = unsafe { log_sums.part(offset / width, 1) };
+                        log_sum[0] = highest[at] + total[at].ln();
+                    }
                 },
             )
         });
@@ -151,7 +161,10 @@ impl Attention<'_> {
                         let pairs = gradient.iter().zip(&read);
                         let mean = pairs
                             .fold([0.0; LANES], |sum, (a, b)| lanes(|at| sum[at] + a[at] * b[at]));
-                        let log_sum = lanes(|at| log_sums[(head * panels + panel) * LANES + at]);
+                        let mut log_sum = [0.0; LANES];
+                        for (at, offset) in self.offsets(head, panel).enumerate() {
+                            log_sum[at] = log_sums[offset / width];
+                        }
                         let mut sums = vec![[0.0; LANES]; width];
                         for seen in self.sight.panels[panel].chunks(BLOCK) {
                             let (weights, at_scores) =

@@ -3,13 +3,14 @@
 //! BLAS repacks a matrix on every call, which in decoding takes twice as long as the product. Here
 //! it is packed once, and the adapter's part is added while the result is still in the cache.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tch::{Kind, Tensor};
+use turnwise_data::panics::lock;
 
-use super::autograd::attach;
 use super::plain;
 use super::product::{Panels, product};
+use crate::attach;
 use crate::compute::processor_has_bf16;
 
 /// With more rows, packing is a small part of the work, so wider vectors than ours win.
@@ -40,28 +41,30 @@ impl Frozen {
         applies.then(|| Self { sides: sides(), kind })
     }
 
-    /// `input · weight + scale · input · a · b`, where `lora` is `(a, b, scale)`.
+    /// `input · weight + scale · input · a · b`, where `lora` is `(a, b, scale)`. A result
+    /// that is `known` only gets its gradient function.
     pub fn multiply(
         &self,
         input_ni: &Tensor,
         lora: Option<&(Tensor, Tensor, f64)>,
+        known: Option<&Tensor>,
     ) -> Option<Tensor> {
         if self.kind == Kind::Float && input_ni.size()[0] > FEW_ROWS && blas_has_wider_vectors() {
             return None;
         }
         let (input, frozen, needs_gradient) =
             (plain(input_ni), self.clone(), input_ni.requires_grad());
+        let known = known.map(plain);
         let Some((lora_a, lora_b, scale)) = lora else {
             let backward = move |gradient: &Tensor| vec![Some(frozen.product(1, gradient, None))];
-            return Some(
-                attach(&self.product(0, &input, None), &[input_ni], backward).to_kind(self.kind),
-            );
+            let output = known.unwrap_or_else(|| self.product(0, &input, None));
+            return Some(attach(&output, &[input_ni], backward).to_kind(self.kind));
         };
         let (a, b, scale) = (plain(lora_a), plain(lora_b), *scale);
         let thin =
             |left: &Tensor, right: &Tensor| product(&[(&left.contiguous(), &Panels::of(right))]);
         let low_nr = thin(&input, &a) * scale;
-        let output = self.product(0, &input, Some((&low_nr, &b)));
+        let output = known.unwrap_or_else(|| self.product(0, &input, Some((&low_nr, &b))));
         let backward = move |gradient: &Tensor| {
             let at_low_nr = thin(gradient, &b.tr()) * scale;
             vec![
@@ -75,7 +78,7 @@ impl Frozen {
 
     /// `left` × one side, plus the product of another pair.
     fn product(&self, side: usize, left: &Tensor, other: Option<(&Tensor, &Tensor)>) -> Tensor {
-        let mut sides = self.sides.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sides = lock(&self.sides);
         let Side { matrix, packed } = &mut sides[side];
         let first = (left, &*packed.get_or_insert_with(|| Panels::packed(matrix)));
         match other {

@@ -1,13 +1,13 @@
 //! Kernels for a CPU, with their gradients.
 //!
-//! Each entry returns `None` where it does not apply, and the caller then uses libtorch's
+//! Where [`is_supported`] says no, or an entry returns `None`, the caller uses libtorch's
 //! operations. They are plain Rust, written so that the compiler turns it into vector code.
 
 mod attention;
-mod autograd;
 mod linear;
 mod pointwise;
 mod product;
+mod sampling;
 mod sight;
 mod strip;
 mod threads;
@@ -18,7 +18,8 @@ use std::sync::LazyLock;
 pub use attention::attend;
 pub use linear::Frozen;
 pub use pointwise::{rms_norm, rotate, swiglu};
-pub use sight::Sight;
+pub use sampling::Softmaxes;
+pub use sight::{Runs, Sight};
 use tch::{Device, Kind, Tensor};
 
 /// Values that are worked on side by side.

@@ -2,8 +2,8 @@
 
 use tch::{Kind, Tensor};
 
-use super::autograd::attach;
 use super::{LANES, Output, exp, plain, threads, vectorised, words};
+use crate::attach;
 
 /// Fewer values are not worth a thread.
 const TASK_VALUES: usize = 8192;

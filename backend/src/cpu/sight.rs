@@ -1,8 +1,7 @@
 //! Which keys each query sees, in the form that the attention kernel walks.
 
+use std::ops::Range;
 use std::sync::Arc;
-
-use tch::{Kind, Tensor};
 
 use super::LANES;
 
@@ -23,38 +22,38 @@ pub(super) struct Seen {
     pub by: u16,
 }
 
-impl Sight {
-    /// Token `n` sees key `first_key(n) + c` where `seen_nc` is true, and must see one at least.
-    ///
-    /// `None` where the kernel does not run.
-    pub fn new(
-        seen_nc: &Tensor,
-        first_key: impl Fn(usize) -> usize,
-        heads_per_key: usize,
-    ) -> Option<Self> {
-        if !super::is_supported(seen_nc.device()) {
-            return None;
+/// The keys that one token sees.
+#[derive(Clone, Debug, Default)]
+pub struct Runs(Vec<Range<usize>>);
+
+impl Extend<usize> for Runs {
+    fn extend<T: IntoIterator<Item = usize>>(&mut self, keys: T) {
+        for key in keys {
+            match self.0.last_mut() {
+                Some(last) if last.end == key => last.end += 1,
+                _ => self.0.push(key..key + 1),
+            }
         }
-        let (tokens, width) = (seen_nc.size()[0] as usize, seen_nc.size()[1] as usize);
-        let mut seen = vec![0u8; tokens * width];
-        seen_nc.to_kind(Kind::Uint8).contiguous().copy_data(&mut seen, tokens * width);
+    }
+}
+
+impl Sight {
+    /// Each token must see one key at least.
+    pub fn new(tokens: &[Runs], heads_per_key: usize) -> Self {
+        let keys = tokens.iter().flat_map(|runs| &runs.0).map(|run| run.end).max();
+        let mut lanes = vec![0u16; keys.unwrap_or_default()];
         let panel = |first: usize| {
-            // Lanes past the last query repeat it.
-            let token = |lane: usize| ((first + lane) / heads_per_key).min(tokens - 1);
-            let starts = Vec::from_iter((0..LANES).map(|lane| first_key(token(lane))));
-            let lowest = starts.iter().copied().min().unwrap_or_default();
-            let highest = starts.iter().copied().max().unwrap_or_default();
-            let mut lanes = vec![0u16; highest - lowest + width];
-            for (lane, start) in starts.into_iter().enumerate() {
-                let row = &seen[token(lane) * width..][..width];
-                for (by, &sees) in lanes[start - lowest..].iter_mut().zip(row) {
-                    *by |= u16::from(sees) << lane;
+            for lane in 0..LANES {
+                // Lanes past the last query repeat it.
+                let token = ((first + lane) / heads_per_key).min(tokens.len() - 1);
+                for run in &tokens[token].0 {
+                    lanes[run.clone()].iter_mut().for_each(|by| *by |= 1 << lane);
                 }
             }
-            let keys = (lowest as u32..).zip(lanes).filter(|&(_, by)| by != 0);
-            keys.map(|(key, by)| Seen { key, by }).collect()
+            let keys = (0..).zip(&mut lanes).filter(|(_, by)| **by != 0);
+            keys.map(|(key, by)| Seen { key, by: std::mem::take(by) }).collect()
         };
-        let panels = (0..tokens * heads_per_key).step_by(LANES).map(panel).collect();
-        Some(Self { panels, tokens, heads_per_key })
+        let panels = (0..tokens.len() * heads_per_key).step_by(LANES).map(panel).collect();
+        Self { panels, tokens: tokens.len(), heads_per_key }
     }
 }

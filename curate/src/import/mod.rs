@@ -51,7 +51,7 @@ struct Collected {
 
 impl Import<'_> {
     /// Returns the text to show.
-    pub fn run(&self, sources: &[String], out: &Path) -> Result<String, BadInput> {
+    pub fn run(&self, sources: &[String], out: &Path) -> anyhow::Result<String> {
         files::check_new(out)?;
         let (rules, mut all) = (Rules::load(self.rules.as_deref())?, Collected::default());
         let keys = Keys { agent: self.agent_key.as_deref(), time: self.time_key.as_deref() };
@@ -93,7 +93,7 @@ impl Import<'_> {
             .for_each(|(place, _)| all.left_out.add("it has no tool call", place));
         all.rows.retain(|(_, row)| !row.turns.is_empty());
         if all.rows.is_empty() {
-            return Err(BadInput::at(
+            anyhow::bail!(BadInput::at(
                 sources.join(", "),
                 format!("nothing to import.{}", all.left_out),
             ));

@@ -16,11 +16,12 @@ const FREE: [&str; 10] = [
     "wandb",
 ];
 /// These change only the rounding, and a run that ran out of memory needs them.
-const ROUNDING: [&str; 4] = [
+const ROUNDING: [&str; 5] = [
     "model.device",
     "rollout.cache_tokens",
     "train.micro_batch_tokens",
     "train.recompute_activations",
+    "train.reuse_gigabytes",
 ];
 
 /// Keys that differ from a stored config, each with both values.

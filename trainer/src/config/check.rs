@@ -41,6 +41,11 @@ impl Config {
             ("train.beta2", train.beta2, BELOW_ONE),
             ("train.weight_decay", train.weight_decay, NOT_NEGATIVE),
             ("train.max_grad_norm", train.max_grad_norm, POSITIVE),
+            (
+                "train.reuse_gigabytes",
+                train.reuse_gigabytes,
+                (|x| (0.0..=1024.0).contains(&x), "0 to 1024"),
+            ),
         ] {
             if !holds(value) {
                 return Err((key.into(), format!("is {value}; expected {expected}")));

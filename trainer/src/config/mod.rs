@@ -126,6 +126,7 @@ section!(Train {
     weight_decay: f64 = 0.0,
     max_grad_norm: f64 = 1.0,
     micro_batch_tokens: usize = Budgets::default().micro_batch_tokens,
+    reuse_gigabytes: f64 = 2.0,
     recompute_activations: bool = false,
     checkpoint_every: usize = 10,
     keep_checkpoints: usize = 3,
@@ -251,5 +252,12 @@ impl Eval {
     /// How many of `all` trajectories are scored.
     pub(crate) fn rows(&self, all: usize) -> usize {
         if self.limit == 0 { all } else { all.min(self.limit) }
+    }
+}
+
+impl Train {
+    /// To recompute activations is to save memory, so it reuses none.
+    pub fn reuse_bytes(&self) -> usize {
+        if self.recompute_activations { 0 } else { (self.reuse_gigabytes * 1e9) as usize }
     }
 }

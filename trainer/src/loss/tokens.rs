@@ -104,7 +104,12 @@ impl Tokens {
     fn score(&self, decoder: &Decoder, Rows { hidden_nd, outputs: tokens, rows }: Rows) -> Scored {
         let mut written = vec![0; hidden_nd.size()[0] as usize];
         tokens.iter().zip(&rows).for_each(|(&token, &row)| written[row] = self.places[token]);
-        let log_probs_nv = self.distribution.log_probs(decoder, &hidden_nd, &written);
+        let written = decoder.compute.indices(written);
+        let log_probs_nv = self
+            .distribution
+            .head(decoder)
+            .logits(&hidden_nd, &written)
+            .log_softmax(1, Kind::Float);
         let vocabulary = decoder.architecture.vocab_size as usize;
         let cells = tokens
             .iter()

@@ -16,8 +16,9 @@ use anyhow::{Result, bail, ensure};
 use checkpoint::State;
 use folder::RunFolder;
 use progress::Progress;
-use tch::Tensor;
+use tch::{Device, Tensor};
 use tracker::Tracker;
+use turnwise_backend::profile::{self, Part};
 use turnwise_backend::{Launch, Ranks};
 use turnwise_data::{Key, files};
 use turnwise_guard::checkpoints::{self, Stage};
@@ -164,8 +165,10 @@ impl Run<'_> {
                 let _ = (done..steps).map(batch).try_for_each(|batch| sender.send(batch));
             });
             for step in done + 1..=steps {
+                // Evaluations and checkpoints belong to no step.
+                drop(profile::take());
                 let started = Instant::now();
-                let batch = batches.recv()??;
+                let batch = Part::Data.time(Device::Cpu, || batches.recv())??;
                 let learning_rate = peak * config.train.learning_rate_share(step, schedule_steps);
                 let work = Step {
                     config,
@@ -181,6 +184,7 @@ impl Run<'_> {
                 };
                 metrics.set("learning_rate", learning_rate);
                 metrics.set("seconds", started.elapsed().as_secs_f64());
+                metrics.add_profile();
                 progress.iter().for_each(|progress| progress.advance(&metrics));
                 (self.state.step, self.state.ended_stage) = (step, step == steps);
                 self.state.skipped_in_a_row =

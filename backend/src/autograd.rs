@@ -22,7 +22,7 @@ unsafe extern "C" {
 
 /// `output` as a function of `inputs`. Where no graph is being built, `backward` is dropped.
 ///
-/// `backward` gets a contiguous f32 gradient, and must hold only detached tensors.
+/// `backward` gets a contiguous gradient, and must hold only detached tensors.
 pub fn attach(
     output: &Tensor,
     inputs: &[&Tensor],
@@ -42,7 +42,7 @@ pub fn attach(
 extern "C" fn run(state: *mut c_void, gradient: *mut c_void, results: *mut c_void) -> bool {
     // SAFETY: `attach` made the state, and both other pointers are live during this call.
     let work = || unsafe {
-        let gradient = super::plain(&Tensor::clone_from_ptr(gradient.cast()));
+        let gradient = Tensor::clone_from_ptr(gradient.cast()).detach().contiguous();
         for (index, result) in (*state.cast::<Backward>())(&gradient).into_iter().enumerate() {
             result.inspect(|value| turnwise_set_result(results, index, value.as_ptr().cast()));
         }
