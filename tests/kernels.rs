@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use tch::{Device, Kind, Tensor};
-use turnwise_backend::cpu::{self, Frozen, Runs, Sight, Softmaxes};
+use turnwise_backend::cpu::{self, Frozen, Lora, Runs, Sight, Softmaxes};
 
 use crate::support::*;
 
@@ -42,7 +42,14 @@ fn assert_same(
 
 #[test]
 fn products_match_at_any_size_with_and_without_an_adapter() {
-    for (inputs, outputs, rank) in [(1, 1, 1), (37, 208, 4), (800, 23, 48), (20, 1600, 16)] {
+    let shapes =
+        [(1, &[1][..], 1), (37, &[100, 8, 100], 4), (800, &[23], 48), (20, &[800, 800], 16)];
+    for (inputs, widths, rank) in shapes {
+        let blocks = widths
+            .iter()
+            .map(|&width| Tensor::ones([rank, width as i64], (Kind::Float, Device::Cpu)));
+        let blocks = Tensor::block_diag(&Vec::from_iter(blocks));
+        let (rank, outputs) = blocks.size2().unwrap();
         let rounded = waves(&[inputs, outputs]).to_kind(Kind::BFloat16).to_kind(Kind::Float);
         for weight in [waves(&[outputs, inputs]).tr(), rounded] {
             let Some(frozen) = Frozen::new(&weight) else { return skip("no AVX2") };
@@ -59,11 +66,16 @@ fn products_match_at_any_size_with_and_without_an_adapter() {
                     |x| frozen.multiply(&x[0], None, None).unwrap(),
                     |x| x[0].mm(&weight),
                 );
-                let lora = |x: &[Tensor]| (x[1].shallow_clone(), x[2].shallow_clone(), 1.5);
+                let lora = |x: &[Tensor]| Lora {
+                    a: x[1].shallow_clone(),
+                    b: &x[2] * &blocks,
+                    scale: 1.5,
+                    widths: widths.into(),
+                };
                 assert_same(
                     &given,
                     |x| frozen.multiply(&x[0], Some(&lora(x)), None).unwrap(),
-                    |x| x[0].mm(&(&weight + x[1].mm(&x[2]) * 1.5)),
+                    |x| x[0].mm(&(&weight + x[1].mm(&(&x[2] * &blocks)) * 1.5)),
                 );
             }
         }
@@ -103,7 +115,7 @@ fn attention_matches_under_any_mask() {
         return skip("no AVX2");
     }
     for (tokens, key_heads, per_key, width) in
-        [(1, 1, 1, 2), (7, 3, 3, 64), (50, 2, 1, 24), (23, 1, 20, 16)]
+        [(1, 1, 1, 2), (7, 3, 3, 64), (50, 2, 1, 24), (23, 1, 20, 16), (131, 2, 3, 40)]
     {
         // Some queries see nothing of the first blocks of keys, and no query sees key 0.
         let keys = Tensor::arange(130, (Kind::Float, Device::Cpu));

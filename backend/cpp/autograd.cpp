@@ -32,6 +32,8 @@ struct Kernel : torch::autograd::Node {
 
 extern "C" {
 
+bool turnwise_builds_graph() noexcept { return c10::GradMode::is_enabled(); }
+
 // Takes `state` over.
 void turnwise_attach(at::Tensor* output, const at::Tensor* const* inputs, size_t count, void* state,
                      Backward backward, Free free) noexcept {

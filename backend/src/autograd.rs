@@ -17,6 +17,7 @@ unsafe extern "C" {
         backward: extern "C" fn(*mut c_void, *mut c_void, *mut c_void) -> bool,
         free: extern "C" fn(*mut c_void),
     );
+    safe fn turnwise_builds_graph() -> bool;
     fn turnwise_set_result(results: *mut c_void, index: usize, value: *const c_void);
 }
 
@@ -28,6 +29,9 @@ pub fn attach(
     inputs: &[&Tensor],
     backward: impl Fn(&Tensor) -> Vec<Option<Tensor>> + Send + 'static,
 ) -> Tensor {
+    if !turnwise_builds_graph() {
+        return output.shallow_clone();
+    }
     let mut output = output.detach();
     let inputs = Vec::from_iter(inputs.iter().map(|input| input.as_ptr().cast()));
     let state = Box::into_raw(Box::new(Box::new(backward) as Backward));

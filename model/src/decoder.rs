@@ -4,9 +4,9 @@ use std::cell::RefCell;
 
 use tch::{Kind, Tensor};
 use turnwise_backend::Compute;
-use turnwise_backend::cpu::{self, Frozen};
+use turnwise_backend::cpu::{self, Frozen, Lora};
 
-use crate::layout::{EMBEDDING, HEAD};
+use crate::layout::{EMBEDDING, HEAD, projections};
 use crate::linear::{Linear, multiply};
 use crate::rope::Rotation;
 use crate::tape::{Memo, Stage, Tape};
@@ -66,23 +66,31 @@ impl Decoder {
                 weight: get(&format!("model.layers.{index}.{name}.weight")),
                 epsilon,
             };
-            let linear = |name| Linear {
-                weight: get(&format!("{index}.{name}.weight")),
-                packed: None,
-                bias: find(format!("{index}.{name}.bias")),
-                lora: find(format!("{index}.{name}.lora_a"))
-                    .map(|a| (a, get(&format!("{index}.{name}.lora_b")), lora_scale)),
-            };
+            let [qkv, o, gate_up, down] = projections(&architecture, index).map(|fused| {
+                let name = &fused.name;
+                let lora = |a| Lora {
+                    a,
+                    b: get(&format!("{name}.lora_b")),
+                    scale: lora_scale,
+                    widths: fused.modules.iter().map(|&(_, outputs)| outputs as usize).collect(),
+                };
+                Linear {
+                    weight: get(&format!("{name}.weight")),
+                    packed: None,
+                    bias: find(format!("{name}.bias")),
+                    lora: find(format!("{name}.lora_a")).map(lora),
+                }
+            });
             Layer {
                 input_layernorm: norm("input_layernorm"),
-                qkv: linear("qkv"),
+                qkv,
                 qk_norm: architecture
                     .qk_norm
                     .then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(norm)),
-                o: linear("o"),
+                o,
                 post_attention_layernorm: norm("post_attention_layernorm"),
-                gate_up: linear("gate_up"),
-                down: linear("down"),
+                gate_up,
+                down,
             }
         };
         let frequencies = compute.floats(architecture.rope.frequencies(architecture.head_dim));
@@ -195,7 +203,7 @@ impl Norm {
     fn forward(&self, input: &Tensor, kind: Kind) -> Tensor {
         let Self { weight, epsilon } = self;
         let plain = || input.rms_norm(weight.size(), Some(weight), *epsilon);
-        cpu::rms_norm(input, weight, *epsilon).unwrap_or_else(plain).to_kind(kind)
+        cpu::cast(cpu::rms_norm(input, weight, *epsilon).unwrap_or_else(plain), kind)
     }
 }
 

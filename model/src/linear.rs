@@ -1,7 +1,7 @@
 //! A linear layer, with its LoRA adapter.
 
 use tch::{Kind, Tensor};
-use turnwise_backend::cpu::Frozen;
+use turnwise_backend::cpu::{Frozen, Lora};
 use turnwise_backend::{attach, processor_has_bf16};
 
 use crate::tape::{Memo, Stage};
@@ -11,8 +11,7 @@ pub(crate) struct Linear {
     pub weight: Tensor,
     pub packed: Option<Frozen>,
     pub bias: Option<Tensor>,
-    /// A, B and their scale.
-    pub lora: Option<(Tensor, Tensor, f64)>,
+    pub lora: Option<Lora>,
 }
 
 impl Linear {
@@ -29,7 +28,7 @@ impl Linear {
         packed.or_else(|| Some(self.recall(input, known?))).unwrap_or_else(|| {
             let mut product = multiply(input, &self.weight);
             match lora {
-                Some((a, b, scale)) => product.addmm_(&(input.mm(a) * *scale), b),
+                Some(Lora { a, b, scale, .. }) => product.addmm_(&(input.mm(a) * *scale), b),
                 None => product,
             }
         })
@@ -37,9 +36,9 @@ impl Linear {
 
     fn recall(&self, input: &Tensor, known: &Tensor) -> Tensor {
         let mut inputs = vec![input, &self.weight];
-        inputs.extend(self.lora.iter().flat_map(|(a, b, _)| [a, b]));
+        inputs.extend(self.lora.iter().flat_map(|lora| [&lora.a, &lora.b]));
         let (input, weight) = (input.detach(), self.weight.detach());
-        let lora = self.lora.as_ref().map(|(a, b, scale)| (a.detach(), b.detach(), *scale));
+        let lora = self.lora.as_ref().map(|lora| (lora.a.detach(), lora.b.detach(), lora.scale));
         let is_trained = self.weight.requires_grad();
         attach(known, &inputs, move |gradient| {
             let mut at_input = multiply(gradient, &weight.tr());

@@ -28,7 +28,7 @@ def rates(arguments: Namespace) -> list[str]:
     lines = header("Prompt tokens", "Pass", "GFLOP/s", f"Of the matrix rate, {peak / 1e9:.0f}")
     for tokens in arguments.prompt_tokens:
         work = workload.generate(arguments, tokens, rows_per_step=2)
-        found = run_turnwise(work, arguments.turnwise, reuse=False)
+        found = run_turnwise(work, arguments, reuse=False)
         written = work.rows_per_step * work.samples * work.new_tokens
         head = 2 * model.hidden_size * model.vocab_size * written
         # Frozen matrices need no gradient, so the way back is one product too.
@@ -48,7 +48,7 @@ def turns(arguments: Namespace) -> list[str]:
     works = [workload.generate(arguments, 256, rows_per_step=1, turns=count) for count in TURNS]
     for reuse in [False, True]:
         short, long = (
-            run_turnwise(replace(work, samples=4, new_tokens=16), arguments.turnwise, reuse)
+            run_turnwise(replace(work, samples=4, new_tokens=16), arguments, reuse)
             for work in works
         )
         ratio = long.median() / short.median()

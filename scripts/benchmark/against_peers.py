@@ -39,7 +39,7 @@ def trl(arguments: Namespace) -> list[str]:
     runs = {}
     for tokens in arguments.prompt_tokens:
         work = workload.generate(arguments, tokens, rows_per_step=2)
-        ours = run_turnwise(work, arguments.turnwise)
+        ours = run_turnwise(work, arguments)
         ours.expect({"memory/mean_prompt_length": tokens})
         theirs = {size: run_peer("trl_steps.py", work, size) for size in arguments.peer_micro_batch}
         whole = work.rows_per_step * work.samples * (tokens + work.new_tokens)
@@ -52,7 +52,7 @@ def trl(arguments: Namespace) -> list[str]:
 def trajectories(arguments: Namespace) -> list[str]:
     rows = draw_rows(arguments)
     work = workload.of_rows(arguments, rows, len(rows))
-    ours = run_turnwise(work, arguments.turnwise)
+    ours = run_turnwise(work, arguments)
     theirs = {size: run_peer("plain_steps.py", work, size) for size in arguments.peer_micro_batch}
     tokens = ours.median("memory/mean_prompt_length")
     for found in theirs.values():
@@ -90,7 +90,7 @@ def decoding(arguments: Namespace) -> list[str]:
     theirs = llama_rates(arguments, work.new_tokens) if arguments.llama else {}
     lines = header("Chains", "turnwise, tokens a second", "llama.cpp at its best")
     for chains in CHAINS:
-        found = run_turnwise(replace(work, samples=chains), arguments.turnwise)
+        found = run_turnwise(replace(work, samples=chains), arguments)
         rate = found.median("profile/decode_tokens") / found.median("profile/decode_seconds")
         lines.append(f"| {chains} | {rate:.0f} | {f'{theirs[chains]:.0f}' if theirs else ''} |")
     return lines

@@ -36,6 +36,7 @@ def parse_arguments(has_gpu: bool, has_bf16: bool) -> argparse.Namespace:
         choices=[1, 2, 4, 8, 16],
         help="sequences; a peer runs with each, and its fastest counts",
     )
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="for turnwise's config")
     add("--no-peers", action="store_true", help="time only turnwise")
     add("--data", help="a Parquet file of trajectories, in place of generated ones")
     add("--trajectories", type=int, default=3, metavar="N", help="how many of them make a step")

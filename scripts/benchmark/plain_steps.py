@@ -70,7 +70,7 @@ class Trainer:
         count = self.work.new_tokens
         written = self.model.generate(
             **batch,
-            past_key_values=cache,
+            cache=cache,
             do_sample=True,
             top_k=0,
             min_new_tokens=count,

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from argparse import Namespace
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,7 @@ def run_peer(script: str, work: Workload, micro_batch: int) -> Measurement:
         return measure(command, PEER_ENVIRONMENT, work, Path(folder, "metrics.jsonl"))
 
 
-def run_turnwise(work: Workload, binary: str, reuse: bool = True) -> Measurement:
+def run_turnwise(work: Workload, arguments: Namespace, reuse: bool = True) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rows.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in work.rows))
         settings = {
@@ -82,7 +83,8 @@ def run_turnwise(work: Workload, binary: str, reuse: bool = True) -> Measurement
             settings["train.micro_batch_tokens"] = GPU_MICRO_BATCH_TOKENS
         lines = (f"{key} = {json.dumps(x, ensure_ascii=False)}\n" for key, x in settings.items())
         Path(folder, "train.toml").write_text("".join(lines))
-        command = [binary, "train", f"{folder}/train.toml"]
+        command = [arguments.turnwise, "train", f"{folder}/train.toml"]
+        command += [f"--set={setting}" for setting in arguments.set]
         found = measure(command, {}, work, Path(folder, "run", "metrics.jsonl"))
     sequences = work.samples * sum(len(row["turns"]) for row in work.rows[: work.rows_per_step])
     found.expect({f"{phase}/trained_sequences": sequences for phase in ["memory", "judge"]})

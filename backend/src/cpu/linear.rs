@@ -8,13 +8,35 @@ use std::sync::{Arc, Mutex};
 use tch::{Kind, Tensor};
 use turnwise_data::panics::lock;
 
-use super::plain;
-use super::product::{Panels, product};
+use super::pointwise::{scaled, transposed};
+use super::product::{Blocks, Panels, product, product_within};
+use super::{cast, plain};
 use crate::attach;
 use crate::compute::processor_has_bf16;
 
 /// With more rows, packing is a small part of the work, so wider vectors than ours win.
 const FEW_ROWS: i64 = 128;
+
+/// Adds `scale · input · a · b` to a product.
+pub struct Lora {
+    pub a: Tensor,
+    /// Block-diagonal, with blocks of equal height. Only those get a gradient.
+    pub b: Tensor,
+    pub scale: f64,
+    /// Of those blocks.
+    pub widths: Vec<usize>,
+}
+
+impl Lora {
+    fn blocks(&self) -> Blocks {
+        let (rank, mut end) = (self.b.size()[0] as usize / self.widths.len(), 0);
+        let block = |(index, width): (usize, &usize)| {
+            end += width;
+            [index * rank..(index + 1) * rank, end - width..end]
+        };
+        Blocks(self.widths.iter().enumerate().map(block).collect())
+    }
+}
 
 /// A matrix that never changes, as [inputs, outputs].
 #[derive(Clone)]
@@ -41,12 +63,11 @@ impl Frozen {
         applies.then(|| Self { sides: sides(), kind })
     }
 
-    /// `input · weight + scale · input · a · b`, where `lora` is `(a, b, scale)`. A result
-    /// that is `known` only gets its gradient function.
+    /// A result that is `known` only gets its gradient function.
     pub fn multiply(
         &self,
         input_ni: &Tensor,
-        lora: Option<&(Tensor, Tensor, f64)>,
+        lora: Option<&Lora>,
         known: Option<&Tensor>,
     ) -> Option<Tensor> {
         if self.kind == Kind::Float && input_ni.size()[0] > FEW_ROWS && blas_has_wider_vectors() {
@@ -55,36 +76,37 @@ impl Frozen {
         let (input, frozen, needs_gradient) =
             (plain(input_ni), self.clone(), input_ni.requires_grad());
         let known = known.map(plain);
-        let Some((lora_a, lora_b, scale)) = lora else {
+        let Some(lora) = lora else {
             let backward = move |gradient: &Tensor| vec![Some(frozen.product(1, gradient, None))];
             let output = known.unwrap_or_else(|| self.product(0, &input, None));
-            return Some(attach(&output, &[input_ni], backward).to_kind(self.kind));
+            return Some(cast(attach(&output, &[input_ni], backward), self.kind));
         };
-        let (a, b, scale) = (plain(lora_a), plain(lora_b), *scale);
-        let thin =
-            |left: &Tensor, right: &Tensor| product(&[(&left.contiguous(), &Panels::of(right))]);
-        let low_nr = thin(&input, &a) * scale;
-        let output = known.unwrap_or_else(|| self.product(0, &input, Some((&low_nr, &b))));
+        let (a, b, scale, blocks) =
+            (plain(&lora.a), plain(&lora.b), lora.scale as f32, lora.blocks());
+        let low_nr = scaled(&product(&[(&input, &Panels::of(&a))]), scale);
+        let output = known.unwrap_or_else(|| {
+            self.product(0, &input, Some((&low_nr, &Panels::of_blocks(&b, blocks.clone()))))
+        });
         let backward = move |gradient: &Tensor| {
-            let at_low_nr = thin(gradient, &b.tr()) * scale;
+            let b = Panels::of_blocks(&transposed(&b), blocks.transposed());
+            let at_low_nr = scaled(&product(&[(gradient, &b)]), scale);
+            let at_input =
+                || frozen.product(1, gradient, Some((&at_low_nr, &Panels::of(&transposed(&a)))));
             vec![
-                needs_gradient.then(|| frozen.product(1, gradient, Some((&at_low_nr, &a.tr())))),
-                Some(thin(&at_low_nr.tr(), &input).tr()),
-                Some(thin(&low_nr.tr(), gradient)),
+                needs_gradient.then(at_input),
+                Some(transposed(&product(&[(&transposed(&at_low_nr), &Panels::of(&input))]))),
+                Some(product_within(&[(&transposed(&low_nr), &Panels::of(gradient))], &blocks)),
             ]
         };
-        Some(attach(&output, &[input_ni, lora_a, lora_b], backward).to_kind(self.kind))
+        Some(cast(attach(&output, &[input_ni, &lora.a, &lora.b], backward), self.kind))
     }
 
     /// `left` × one side, plus the product of another pair.
-    fn product(&self, side: usize, left: &Tensor, other: Option<(&Tensor, &Tensor)>) -> Tensor {
+    fn product(&self, side: usize, left: &Tensor, other: Option<(&Tensor, &Panels)>) -> Tensor {
         let mut sides = lock(&self.sides);
         let Side { matrix, packed } = &mut sides[side];
         let first = (left, &*packed.get_or_insert_with(|| Panels::packed(matrix)));
-        match other {
-            Some((left, right)) => product(&[first, (left, &Panels::of(right))]),
-            None => product(&[first]),
-        }
+        product(&Vec::from_iter([first].into_iter().chain(other)))
     }
 }
 

@@ -8,18 +8,16 @@ mod linear;
 mod pointwise;
 mod product;
 mod sampling;
-mod sight;
 mod strip;
 mod threads;
 
 use std::env;
 use std::sync::LazyLock;
 
-pub use attention::attend;
-pub use linear::Frozen;
+pub use attention::{Runs, Sight, attend};
+pub use linear::{Frozen, Lora};
 pub use pointwise::{rms_norm, rotate, swiglu};
 pub use sampling::Softmaxes;
-pub use sight::{Runs, Sight};
 use tch::{Device, Kind, Tensor};
 
 /// Values that are worked on side by side.
@@ -69,6 +67,20 @@ fn exp(x: f32) -> f32 {
     if x < -80.0 { 0.0 } else { series * scale }
 }
 
+#[inline(always)]
+fn dot(left: &[f32], right: &[f32]) -> f32 {
+    let ((lefts, left_rest), (rights, right_rest)) =
+        (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+    let mut sums = [0.0f32; LANES];
+    for (left, right) in lefts.iter().zip(rights) {
+        for lane in 0..LANES {
+            sums[lane] = left[lane].mul_add(right[lane], sums[lane]);
+        }
+    }
+    let rest = left_rest.iter().zip(right_rest).map(|(left, right)| left * right);
+    sums.into_iter().chain(rest).sum()
+}
+
 /// What a tensor's memory can be read as. Every bit pattern is one.
 trait Word: Copy + Sync {
     const KIND: Kind;
@@ -104,7 +116,22 @@ fn words<T: Word>(tensor: &Tensor) -> &[T] {
 
 /// An input as the kernels read it: contiguous f32, outside the graph.
 fn plain(tensor: &Tensor) -> Tensor {
-    tensor.detach().to_kind(Kind::Float).contiguous()
+    contiguous(&cast(detached(tensor), Kind::Float))
+}
+
+// These three ask first, as even an operation that has nothing to do costs a trip through
+// libtorch's dispatcher, and a decoding step would make thousands.
+
+fn detached(tensor: &Tensor) -> Tensor {
+    if tensor.requires_grad() { tensor.detach() } else { tensor.shallow_clone() }
+}
+
+fn contiguous(tensor: &Tensor) -> Tensor {
+    if tensor.is_contiguous() { tensor.shallow_clone() } else { tensor.contiguous() }
+}
+
+pub fn cast(tensor: Tensor, kind: Kind) -> Tensor {
+    if tensor.kind() == kind { tensor } else { tensor.to_kind(kind) }
 }
 
 /// A new f32 tensor, of which each thread writes its own parts.

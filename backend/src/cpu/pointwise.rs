@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{LANES, Output, exp, plain, threads, vectorised, words};
+use super::{Output, dot, exp, plain, threads, vectorised, words};
 use crate::attach;
 
 /// Fewer values are not worth a thread.
@@ -114,6 +114,24 @@ pub fn rotate(heads_nhe: &Tensor, cos_n1e: &Tensor, sin_n1e: &Tensor) -> Option<
     Some(attach(&output, &[heads_nhe], move |gradient| vec![Some(turn(gradient, -1.0))]))
 }
 
+/// A contiguous f32 matrix, times `scale`.
+pub(super) fn scaled(matrix: &Tensor, scale: f32) -> Tensor {
+    let values = words(matrix);
+    fill(&matrix.size(), |row, output| {
+        let values = row_of(values, row, output.len());
+        output.iter_mut().zip(values).for_each(|(output, value)| *output = value * scale)
+    })
+}
+
+/// Of a contiguous f32 matrix. libtorch does this on one thread, and slowly.
+pub(super) fn transposed(matrix: &Tensor) -> Tensor {
+    let (values, size) = (words::<f32>(matrix), matrix.size());
+    fill(&[size[1], size[0]], |column, output| {
+        let values = values[column..].iter().step_by(size[1] as usize);
+        output.iter_mut().zip(values).for_each(|(output, value)| *output = *value)
+    })
+}
+
 /// In bf16, converting there and back would cost what these kernels save.
 fn read(tensor: &Tensor) -> Option<Tensor> {
     (super::is_supported(tensor.device()) && tensor.kind() == Kind::Float).then(|| plain(tensor))
@@ -121,7 +139,7 @@ fn read(tensor: &Tensor) -> Option<Tensor> {
 
 /// A new tensor. `write` fills one row of its last dimension.
 fn fill(shape: &[i64], write: impl Fn(usize, &mut [f32]) + Sync) -> Tensor {
-    let (output, width) = (Output::new(shape), shape[shape.len() - 1] as usize);
+    let (output, width) = (Output::new(shape), (shape[shape.len() - 1] as usize).max(1));
     let (rows, task_rows) = (output.length / width, TASK_VALUES.div_ceil(width));
     threads::for_each(rows.div_ceil(task_rows), |task| {
         let output = &output;
@@ -145,14 +163,5 @@ fn row_of(values: &[f32], row: usize, width: usize) -> &[f32] {
 
 #[inline(always)]
 fn mean_product(left: &[f32], right: &[f32]) -> f32 {
-    let ((lefts, left_rest), (rights, right_rest)) =
-        (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
-    let mut sums = [0.0f32; LANES];
-    for (left, right) in lefts.iter().zip(rights) {
-        for lane in 0..LANES {
-            sums[lane] = left[lane].mul_add(right[lane], sums[lane]);
-        }
-    }
-    let rest = left_rest.iter().zip(right_rest).map(|(left, right)| left * right);
-    sums.into_iter().chain(rest).sum::<f32>() / left.len() as f32
+    dot(left, right) / left.len() as f32
 }

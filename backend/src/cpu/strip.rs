@@ -18,8 +18,36 @@ pub struct Left<'a> {
 pub struct Right<'a, T> {
     pub words: &'a [T],
     pub stride: usize,
-    /// How far ahead, in words, the next strip's factor starts. It is fetched meanwhile.
-    pub ahead: usize,
+}
+
+/// Memory that is needed next, and is fetched during a strip: one row for each k.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    start: *const u8,
+    row_bytes: usize,
+    stride_bytes: usize,
+}
+
+impl Ahead {
+    pub const NOTHING: Self = Self::rows::<u8>(&0, 0, 0);
+
+    /// `start` need not point at anything.
+    pub const fn rows<T>(start: *const T, width: usize, stride: usize) -> Self {
+        Self {
+            start: start.cast(),
+            row_bytes: width * size_of::<T>(),
+            stride_bytes: stride * size_of::<T>(),
+        }
+    }
+
+    /// Where one of several tiles starts, and how far it steps.
+    fn share(self, tile: usize, tiles: usize, depth: usize) -> (*const u8, usize) {
+        let bytes = self.row_bytes.div_ceil(tiles);
+        match self.row_bytes == self.stride_bytes {
+            true => (self.start.wrapping_add(tile * depth * bytes), bytes),
+            false => (self.start.wrapping_add(tile * bytes), self.stride_bytes),
+        }
+    }
 }
 
 pub struct Strip<'a, T> {
@@ -29,6 +57,7 @@ pub struct Strip<'a, T> {
     pub depth: usize,
     /// Whether the product is added to the output, or replaces it.
     pub add: bool,
+    pub ahead: Ahead,
 }
 
 /// How the 16 values of a right factor are stored.
@@ -77,8 +106,6 @@ impl<T: Storage> Strip<'_, T> {
         assert!((rows - 1) * left.row_stride + (depth - 1) * left.stride < left.values.len());
         assert!((depth - 1) * right.stride + T::WORDS <= right.words.len());
         let (tiles, mut row) = (rows.div_ceil(TILE_ROWS), 0);
-        // Each tile fetches its share of the next strip.
-        let share = if right.ahead > 0 { right.stride.div_ceil(tiles) } else { 0 };
         for index in 0..tiles {
             let count = (rows - row) / (tiles - index);
             let run = [
@@ -89,9 +116,9 @@ impl<T: Storage> Strip<'_, T> {
                 tile::<T, 5>,
                 tile::<T, 6>,
             ];
-            let ahead = right.words.as_ptr().wrapping_add(right.ahead + index * depth * share);
+            let ahead = self.ahead.share(index, tiles, depth);
             // SAFETY: the processor and both factors were checked, and the caller vouches for the output.
-            unsafe { run[count - 1](self, row, output.add(row * stride), stride, (ahead, share)) };
+            unsafe { run[count - 1](self, row, output.add(row * stride), stride, ahead) };
             row += count;
         }
     }
@@ -103,7 +130,7 @@ unsafe fn tile<T: Storage, const ROWS: usize>(
     first_row: usize,
     output: *mut f32,
     output_stride: usize,
-    (ahead, ahead_stride): (*const T, usize),
+    (ahead, ahead_stride): (*const u8, usize),
 ) {
     // SAFETY: `write_at` checked the last value of each factor.
     unsafe {
