@@ -51,7 +51,9 @@ impl Policy {
         let no_guard = || BadInput::at(name, "no guard.json, so this is no trained guard");
         let manifest = Manifest::read(&folder)?.ok_or_else(no_guard)?;
         let prompter = Prompter::new(manifest, Codec::load(&folder)?)?;
-        Self::new(Model::load(name, tuning, compute)?, prompter, Budgets::default())
+        // With no backward pass, a micro-batch holds the activations of one layer only.
+        let budgets = Budgets { micro_batch_tokens: 2048, ..Budgets::default() };
+        Self::new(Model::load(name, tuning, compute)?, prompter, budgets)
     }
 
     /// Writes all that [`Policy::load`] needs.

@@ -122,7 +122,7 @@ def main() -> None:
         with served(arguments.turnwise, arguments.guard, folder) as (check, process):
             one, started = measure(check, single), time.perf_counter()
             with ThreadPoolExecutor(CLIENTS) as pool:
-                parts = list(pool.map(lambda turns: measure(check, turns[:16]), clients))
+                parts = list(pool.map(lambda turns: measure(check, turns[:32]), clients))
             latencies = list(itertools.chain(*(part.latencies for part in parts)))
             many = Timing(latencies, [], time.perf_counter() - started)
             long = one_long_life(check, process, [turn for _, turn in clients[0]], arguments.long)
