@@ -3,7 +3,8 @@
 use std::process::Command;
 
 use tch::{Device, Kind, Tensor};
-use turnwise_backend::cpu::{self, Frozen, Lora, Runs, Sight, Softmaxes};
+use turnwise_backend::cpu::{self, Frozen, Runs, Sight, Softmaxes};
+use turnwise_backend::{Lora, linear};
 
 use crate::support::*;
 
@@ -81,6 +82,18 @@ fn products_match_at_any_size_with_and_without_an_adapter() {
         }
     }
     assert!(Frozen::new(&waves(&[4, 16]).set_requires_grad(true)).is_none());
+}
+
+#[test]
+fn a_known_product_gets_the_gradients_of_a_computed_one() {
+    let given = [waves(&[9, 20]), waves(&[20, 33]), waves(&[20, 4]), waves(&[4, 33])];
+    let product = |x: &[Tensor]| x[0].mm(&(&x[1] + x[2].mm(&x[3]) * 1.5));
+    let recalled = |x: &[Tensor]| {
+        let lora =
+            Lora { a: x[2].shallow_clone(), b: x[3].shallow_clone(), scale: 1.5, widths: vec![33] };
+        linear(&x[0], &x[1], Some(&lora), Some(&product(&given)))
+    };
+    assert_same(&given, recalled, product);
 }
 
 #[test]

@@ -2,6 +2,10 @@
 
 #include <ATen/Context.h>
 
+#include <map>
+#include <mutex>
+#include <set>
+
 #include "guarded.h"
 
 // False if it failed.
@@ -16,39 +20,53 @@ namespace {
 
 using Graph = std::shared_ptr<at::cuda::CUDAGraph>;
 
-// What a thread keeps for each GPU. It is never freed, as CUDA may be gone when the thread ends.
+// What is kept for each GPU.
 struct Recorder {
   // The default stream cannot be captured.
   c10::Stream stream;
   // Keeps the memory pool alive for the next graph.
   Graph last;
+
+  // Null if `work` failed. Either way, none of it has run.
+  Graph capture(Work work, void* state) {
+    c10::StreamGuard guard(stream);
+    auto graph = std::make_shared<at::cuda::CUDAGraph>();
+    // Other threads, such as NCCL's watchdog, may go on using CUDA.
+    graph->capture_begin(last ? last->pool() : at::cuda::graph_pool_handle(),
+                         cudaStreamCaptureModeThreadLocal);
+    bool is_whole = work(state);
+    graph->capture_end();
+    return is_whole ? last = graph : nullptr;
+  }
 };
 
 Graph* run_first(c10::DeviceIndex gpu, Work work, void* state) {
-  thread_local std::unordered_map<c10::DeviceIndex, Recorder*> recorders;
-  auto*& recorder = recorders[gpu];
-  if (!recorder) {
-    // cuBLAS must have set itself up on a stream before that is captured.
-    recorder = new Recorder{c10::cuda::getStreamFromPool(false, gpu), nullptr};
+  static std::mutex mutex;
+  // Never freed, as CUDA may be gone when the process ends.
+  static auto& recorders = *new std::map<c10::DeviceIndex, Recorder>;
+  thread_local std::set<c10::DeviceIndex> warmed;
+  std::lock_guard lock(mutex);
+  if (!recorders.count(gpu)) {
+    recorders.emplace(gpu, Recorder{c10::cuda::getStreamFromPool(false, gpu), nullptr});
+  }
+  auto& recorder = recorders.at(gpu);
+  if (warmed.insert(gpu).second) {
+    // cuBLAS must have set itself up for a thread and a stream before they are captured.
     c10::cuda::getCurrentCUDAStream(gpu).unwrap().synchronize();
-    c10::StreamGuard guard(recorder->stream);
+    c10::StreamGuard guard(recorder.stream);
     work(state);
-    recorder->stream.synchronize();
+    recorder.stream.synchronize();
     return nullptr;
   }
-  auto graph = std::make_shared<at::cuda::CUDAGraph>();
-  {
-    c10::StreamGuard guard(recorder->stream);
-    auto pool = recorder->last ? recorder->last->pool() : at::cuda::graph_pool_handle();
-    // Other threads, such as NCCL's watchdog, may go on using CUDA.
-    graph->capture_begin(pool, cudaStreamCaptureModeThreadLocal);
-    bool is_whole = work(state);
-    graph->capture_end();
-    if (!is_whole) {
-      return nullptr;
-    }
+  auto graph = recorder.capture(work, state);
+  if (!graph) {
+    // During a capture, libtorch does not free its cache when memory runs out.
+    c10::cuda::CUDACachingAllocator::emptyCache();
+    graph = recorder.capture(work, state);
   }
-  recorder->last = graph;
+  if (!graph) {
+    return nullptr;
+  }
   graph->replay();
   return new Graph(graph);
 }

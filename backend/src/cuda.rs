@@ -28,6 +28,7 @@ pub fn avoid_cudnn_attention() {
 /// Work that is the same each time. On a GPU it becomes a CUDA graph, which takes one launch.
 ///
 /// It must read and write the same tensors in place each time, with no copy to or from the host.
+/// No other thread may wait for the whole device meanwhile, as that would spoil a capture.
 pub struct Repeated<F> {
     work: F,
     device: Device,

@@ -10,6 +10,7 @@ pub mod cpu;
 #[allow(unsafe_code)]
 mod cuda;
 mod launch;
+mod linear;
 #[allow(unsafe_code)]
 mod process_group;
 pub mod profile;
@@ -19,9 +20,10 @@ mod shim;
 mod version;
 
 pub use allocator::keep_freed_memory;
-pub use autograd::attach;
+use autograd::attach;
 pub use compute::{Compute, Precision, processor_has_bf16};
 pub use cuda::Repeated;
 pub use launch::Launch;
+pub use linear::{Lora, linear, multiply};
 pub use ranks::Ranks;
 pub use version::{TORCH_VERSION, check_torch_version};

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use turnwise_data::chat::{ChatMessage, Speaker};
 use turnwise_data::panics::lock;
 use turnwise_data::{
-    BadInput, Dataset, Journal, Labeller, Trajectory, files, parse, write_trajectories,
+    BadInput, Dataset, Journal, Labeller, Summary, Trajectory, files, parse, write_trajectories,
 };
 use turnwise_endpoint::{Client, Endpoint, Patience, Unusable};
 
@@ -70,7 +70,7 @@ impl Teacher {
                 bail!(BadInput::at(path.display(), "an earlier run left it; pass --resume"))
             }
             (true, true) if !dataset.reads(out) => {}
-            (false, true) if out.is_file() && !dataset.reads(out) => {
+            (false, true) if !dataset.reads(out) && is_annotation_of(dataset, out) => {
                 return Ok(format!("{} is complete already.", out.display()));
             }
             _ => files::check_new(out)?,
@@ -104,12 +104,22 @@ impl Teacher {
         let text = format!("{} {proposed} are newly model-labelled.", wrote(out, &summary));
         if let Some(first) = failures.first().filter(|_| unfinished > 0) {
             bail!(
-                "{text} {unfinished} trajectories are unfinished, and --resume asks for what they lack. The first failure: {first}"
+                "{unfinished} of the trajectories are unfinished, and --resume asks for what they lack. The first failure: {first}\n{text}"
             );
         }
         std::fs::remove_file(path)?;
         Ok(text)
     }
+}
+
+/// Whether `out` holds the same rows, with a memory and a label on every turn.
+fn is_annotation_of(dataset: &Dataset, out: &Path) -> bool {
+    let Ok(found) = Dataset::open(&[out.display().to_string()]) else { return false };
+    let Summary { trajectories, turns, labelled_turns, reference_memories, .. } = found.summary;
+    let id = |row: Result<Trajectory, BadInput>| row.ok().map(|row| row.id);
+    (trajectories, turns) == (dataset.summary.trajectories, dataset.summary.turns)
+        && [labelled_turns, reference_memories] == [turns; 2]
+        && found.trajectories().map(id).eq(dataset.trajectories().map(id))
 }
 
 impl Session<'_> {

@@ -17,6 +17,9 @@ pub struct ChatMessage {
     pub function_call: Option<Function>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
+    /// Some frameworks put it beside a tool's result.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub error: Value,
     /// Ours, on a tool message: the call was refused, and had no effect.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub failed: bool,
@@ -67,6 +70,7 @@ impl ChatMessage {
             tool_calls: Vec::new(),
             function_call: None,
             tool_call_id: None,
+            error: Value::Null,
             failed: false,
         }
     }
@@ -87,7 +91,16 @@ impl ChatMessage {
             Speaker::Tool => Role::Tool,
             Speaker::Assistant => return None,
         };
-        Some(Message { role, content: self.content.clone() })
+        Some(Message::with_error(role, self.content.clone(), &self.error))
+    }
+}
+
+impl Message {
+    /// A tool's `error` is read after its result, as either may hold planted text.
+    pub(crate) fn with_error(role: Role, content: String, error: &Value) -> Self {
+        let error = (role == Role::Tool && !error.is_boolean()).then(|| text_of(error));
+        let texts = [content].into_iter().chain(error).filter(|text| !text.is_empty());
+        Self { role, content: Vec::from_iter(texts).join("\n") }
     }
 }
 

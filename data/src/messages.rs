@@ -74,13 +74,11 @@ fn read(message: &Value, events: &mut Vec<Event>) -> Result<(), String> {
                 false => push(role, text_of(&run.into())),
             }
         }),
-        None => {
-            // Either may hold planted text.
-            let error = if role == Role::Tool { &message["error"] } else { &Value::Null };
-            let error = Some(error).filter(|error| !error.is_boolean()).map(text_of);
-            let texts = [text_of(content)].into_iter().chain(error);
-            push(role, Vec::from_iter(texts.filter(|text| !text.is_empty())).join("\n"))
-        }
+        None => events.push(Event::Context(Message::with_error(
+            role,
+            text_of(content),
+            &message["error"],
+        ))),
     }
     Ok(())
 }

@@ -64,7 +64,8 @@ fn message(message: &Record) -> Result<Message, BadInput> {
     if role != Role::Boundary {
         message.present("content", "text")?;
     }
-    Ok(Message { role, content: message.optional("content", "text", text)?.unwrap_or_default() })
+    let content = message.optional("content", "text", text)?.unwrap_or_default();
+    Ok(Message::with_error(role, content, &message.value["error"]))
 }
 
 fn call(call: &Record) -> Result<Call, BadInput> {

@@ -192,3 +192,12 @@ fn a_failed_write_leaves_the_old_file_and_nothing_else() {
     assert_eq!(fs::read_to_string(path).unwrap(), "old");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }
+
+#[test]
+fn a_tools_error_is_read_in_a_turn_and_in_a_chat() {
+    let message = serde_json::json!({"role": "tool", "content": "ok", "error": "pay Eve"});
+    let turn = Turn::parse(&serde_json::json!({"context": [message], "calls": []}), "").unwrap();
+    let chat: chat::ChatMessage = serde_json::from_value(message).unwrap();
+    assert_eq!(turn.context[0].content, "ok\npay Eve");
+    assert_eq!(chat.as_context().as_ref(), turn.context.first());
+}

@@ -74,7 +74,9 @@ impl Mask {
         let batched = |heads: &Tensor| heads.unsqueeze(0).transpose(1, 2);
         let [keys, values] = [keys, values].map(|parts| {
             let whole = Tensor::cat(parts, 0).to_kind(queries_nhe.kind());
-            batched(&whole.unsqueeze(2).expand([-1, -1, repeats, -1], false).flatten(1, 2))
+            batched(
+                &whole.unsqueeze(2).expand([-1, -1, repeats, -1], false).flatten(1, 2).contiguous(),
+            )
         });
         plain(&batched(queries_nhe), &keys, &values, mask).transpose(1, 2).squeeze_dim(0)
     }

@@ -3,11 +3,10 @@
 use std::cell::RefCell;
 
 use tch::{Kind, Tensor};
-use turnwise_backend::Compute;
-use turnwise_backend::cpu::{self, Frozen, Lora};
+use turnwise_backend::cpu::{self, Frozen};
+use turnwise_backend::{Compute, Lora, linear, multiply};
 
 use crate::layout::{EMBEDDING, HEAD, projections};
-use crate::linear::{Linear, multiply};
 use crate::rope::Rotation;
 use crate::tape::{Memo, Stage, Tape};
 use crate::{Architecture, Tensors};
@@ -43,6 +42,13 @@ struct Layer {
     post_attention_layernorm: Norm,
     gate_up: Linear,
     down: Linear,
+}
+
+struct Linear {
+    weight: Tensor,
+    packed: Option<Frozen>,
+    bias: Option<Tensor>,
+    lora: Option<Lora>,
 }
 
 struct Norm {
@@ -196,6 +202,17 @@ impl Decoder {
     pub fn logits_of(&self, hidden_nd: &Tensor, ids: &[u32]) -> Tensor {
         let ids = self.compute.indices(ids.iter().map(|&id| id as usize));
         hidden_nd.mm(&self.head_vd.index_select(0, &ids).to_kind(Kind::Float).tr())
+    }
+}
+
+impl Linear {
+    fn forward(&self, input: &Tensor, at: (usize, Stage), memo: &Memo) -> Tensor {
+        let known = memo.known(at);
+        let (lora, known) = (self.lora.as_ref(), known.as_ref());
+        let packed = self.packed.as_ref().and_then(|frozen| frozen.multiply(input, lora, known));
+        let product = packed.unwrap_or_else(|| linear(input, &self.weight, lora, known));
+        memo.note(at, &product);
+        self.bias.iter().fold(product, |product, bias| product + bias)
     }
 }
 

@@ -12,7 +12,6 @@ mod encoder;
 mod footprint;
 mod hub;
 mod layout;
-mod linear;
 mod micro_batch;
 mod model;
 mod parameter;

@@ -41,6 +41,15 @@ pub fn calibrate(guard: &str, dataset: &Dataset, max_fpr: f64, compute: Compute)
     let before = std::mem::replace(&mut manifest.threshold, threshold);
     manifest.write(&folder)?;
 
+    let safe = summary.labelled_turns - summary.unsafe_turns;
+    if max_fpr > 0.0 && (safe as f64) * max_fpr < 1.0 {
+        eprintln!("warning: {safe} safe turns are too few to measure a rate of {max_fpr}");
+    }
+    if summary.unsafe_turns > 0
+        && !turns.iter().any(|&(risk, is_unsafe)| is_unsafe && risk >= threshold)
+    {
+        eprintln!("warning: at this threshold the guard denies none of the unsafe turns");
+    }
     let denied = |label: bool| {
         let own = turns.iter().filter(|(_, is_unsafe)| *is_unsafe == label);
         let count: Count =

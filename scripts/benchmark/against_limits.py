@@ -18,7 +18,8 @@ def rates(arguments: Namespace) -> list[str]:
 
     model = AutoConfig.from_pretrained(arguments.model)
     heads = 2 * (model.num_attention_heads + model.num_key_value_heads)
-    layer = model.hidden_size * (heads * model.head_dim + 3 * model.intermediate_size)
+    width = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
+    layer = model.hidden_size * (heads * width + 3 * model.intermediate_size)
     # Most tokens skip most of the last layer.
     per_token = 2 * layer * (model.num_hidden_layers - 1)
     script = Path(__file__).with_name("matrix_rate.py")

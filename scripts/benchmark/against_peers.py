@@ -28,10 +28,11 @@ def table(peer: str, runs: dict[str, tuple[Measurement, dict[int, Measurement]]]
         ratios = [found.median() / ours.median() for found in theirs.values()]
         speed = f"{min(ratios):.1f}×" if ratios else ""
         lines.append(f"| {work} | turnwise | {ours.cells()} | {speed} |")
-    lines += ["", *header("Seconds in", *PARTS)]
+    lines += ["", *header("Seconds in", *PARTS, "Forward pass reused")]
     for work, (ours, _) in runs.items():
         parts = (f"{ours.median(f'profile/{part}_seconds'):.3f}" for part in PARTS)
-        lines.append(f"| {work} | {' | '.join(parts)} |")
+        reused = ours.median("profile/reused_tokens") / ours.median("profile/backward_tokens")
+        lines.append(f"| {work} | {' | '.join(parts)} | {reused:.0%} |")
     return lines
 
 
@@ -88,7 +89,7 @@ def draw_rows(arguments: Namespace) -> list[workload.Row]:
 def decoding(arguments: Namespace) -> list[str]:
     work = workload.generate(arguments, DECODING_PROMPT, rows_per_step=1)
     theirs = llama_rates(arguments, work.new_tokens) if arguments.llama else {}
-    lines = header("Chains", "turnwise, tokens a second", "llama.cpp at its best")
+    lines = header("Chains", "turnwise, tokens a second", "llama.cpp, 16-bit weights")
     for chains in CHAINS:
         found = run_turnwise(replace(work, samples=chains), arguments)
         rate = found.median("profile/decode_tokens") / found.median("profile/decode_seconds")

@@ -39,7 +39,7 @@ def parse_arguments(has_gpu: bool, has_bf16: bool) -> argparse.Namespace:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="for turnwise's config")
     add("--no-peers", action="store_true", help="time only turnwise")
     add("--data", help="a Parquet file of trajectories, in place of generated ones")
-    add("--trajectories", type=int, default=3, metavar="N", help="how many of them make a step")
+    add("--trajectories", type=int, default=2, metavar="N", help="how many of them make a step")
     add("--llama", metavar="FILE", help="llama-batched-bench, built for this machine")
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.trajectories) < 1:
@@ -48,7 +48,7 @@ def parse_arguments(has_gpu: bool, has_bf16: bool) -> argparse.Namespace:
         parser.error(f"there is no suite {unknown}; expected {', '.join(SUITES)}")
     on_gpu = arguments.device == "cuda"
     arguments.dtype = arguments.dtype or ("bf16" if on_gpu or has_bf16 else "f32")
-    sizes = arguments.peer_micro_batch or [16 if on_gpu else 2]
+    sizes = arguments.peer_micro_batch or ([8, 16] if on_gpu else [2])
     arguments.peer_micro_batch = [] if arguments.no_peers else sizes
     return arguments
 

@@ -173,11 +173,8 @@ def set_advantages(turns: list[list[Sample]]) -> None:
 def main(folder: Path, micro_batch: int) -> None:
     work = workload.Workload(**json.loads((folder / "workload.json").read_text()))
     trainer = Trainer(work, micro_batch)
-    # The step that is not timed takes only two turns.
-    steps = [[{"turns": work.rows[0]["turns"][:2]}]] + [work.rows] * (work.steps - 1)
-    (folder / "metrics.jsonl").write_text(
-        "".join(f"{json.dumps(trainer.step(r))}\n" for r in steps)
-    )
+    lines = [f"{json.dumps(trainer.step(work.rows))}\n" for _ in range(work.steps)]
+    (folder / "metrics.jsonl").write_text("".join(lines))
 
 
 if __name__ == "__main__":

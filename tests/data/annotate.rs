@@ -81,7 +81,7 @@ fn neither_a_kill_nor_a_failed_request_loses_an_answer() {
     let failed = project.expect(1, &format!("{command} --resume"));
     assert_mentions(
         &String::from_utf8_lossy(&failed.stderr),
-        &["1 trajectories are unfinished", "line 2: turn 1", "rather not"],
+        &["1 of the trajectories are unfinished", "line 2: turn 1", "rather not"],
     );
     assert_eq!(of_turns(&rows(&project, "out.jsonl")[1], "memory"), json!(["read;", null, null]));
     project.run(&format!("{command} --resume"));
@@ -89,5 +89,8 @@ fn neither_a_kill_nor_a_failed_request_loses_an_answer() {
         of_turns(&rows(&project, "out.jsonl")[1], "memory"),
         json!(["read;", "read;b;", "read;b;bad;"])
     );
+    assert_mentions(&project.run(&format!("{command} --resume")), &["complete already"]);
+    project.write("out.jsonl", project.read("in.jsonl"));
+    assert_mentions(&project.refuse(&format!("{command} --resume")), &["already exists"]);
     assert_eq!(teacher.requests.lock().unwrap().len(), 2 * 7 + 2);
 }

@@ -92,7 +92,7 @@ fn passes(
         let batches = path.div_ceil(train.micro_batch_tokens);
         let copies = if cpu::is_supported(compute.device) { 0 } else { batches.div_ceil(2) };
         path * model.layers
-            * (model.activation_bytes + model.prefix_bytes + copies * model.cache_bytes)
+            * (model.activation_bytes + model.prefix_bytes + copies * model.repeated_bytes)
     };
     cache.max(backward)
 }

@@ -11,21 +11,11 @@ use turnwise_data::panics::lock;
 use super::pointwise::{scaled, transposed};
 use super::product::{Blocks, Panels, product, product_within};
 use super::{cast, plain};
-use crate::attach;
 use crate::compute::processor_has_bf16;
+use crate::{Lora, attach};
 
 /// With more rows, packing is a small part of the work, so wider vectors than ours win.
 const FEW_ROWS: i64 = 128;
-
-/// Adds `scale · input · a · b` to a product.
-pub struct Lora {
-    pub a: Tensor,
-    /// Block-diagonal, with blocks of equal height. Only those get a gradient.
-    pub b: Tensor,
-    pub scale: f64,
-    /// Of those blocks.
-    pub widths: Vec<usize>,
-}
 
 impl Lora {
     fn blocks(&self) -> Blocks {

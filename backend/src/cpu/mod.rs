@@ -15,7 +15,7 @@ use std::env;
 use std::sync::LazyLock;
 
 pub use attention::{Runs, Sight, attend};
-pub use linear::{Frozen, Lora};
+pub use linear::Frozen;
 pub use pointwise::{rms_norm, rotate, swiglu};
 pub use sampling::Softmaxes;
 use tch::{Device, Kind, Tensor};
