@@ -12,8 +12,8 @@ use turnwise_arena::{Config, Embed, Mode, Models, Sensitive};
 use turnwise_backend::{Compute, Precision};
 use turnwise_data::files;
 use turnwise_guard::Guard;
-use turnwise_model::{Encoder, Tuning};
-use turnwise_rollout::Policy;
+use turnwise_model::Encoder;
+use turnwise_rollout::Stored;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -44,6 +44,9 @@ pub enum Command {
         /// A run folder, a checkpoint, an export or a hub id
         #[arg(long)]
         guard: Option<String>,
+        /// Keep the guard's decisions in this file as they are made, and go on from those in it
+        #[arg(long, value_name = "FILE", requires = "guard")]
+        journal: Option<PathBuf>,
         /// A text file that must not leak. It turns the two content detectors on
         #[arg(long, value_name = "FILE", requires = "allow")]
         sensitive: Option<PathBuf>,
@@ -76,11 +79,15 @@ pub enum Command {
     },
 }
 
+fn load(guard: &str) -> Result<Stored> {
+    Stored::load(guard, Compute::choose("auto", Precision::F32)?)
+}
+
 struct Libtorch;
 
 impl Models for Libtorch {
     fn guard(&self, name: &str) -> Result<Box<dyn Guard + Send>> {
-        Ok(Box::new(Policy::load(name, Tuning::Frozen, Compute::choose("auto", Precision::F32)?)?))
+        Ok(Box::new(load(name)?.policy))
     }
 
     fn embedder(&self, name: &str) -> Result<Embed> {
@@ -100,7 +107,7 @@ pub fn run(command: Command) -> Result<String> {
             };
             turnwise_arena::run(&Config::load(&config, &set, screen)?, mode, &Libtorch)
         }
-        Command::Replay { traces, guard, sensitive, allow, embedder, limit, json } => {
+        Command::Replay { traces, guard, journal, sensitive, allow, embedder, limit, json } => {
             let document = sensitive.as_deref().map(files::read_text).transpose()?;
             let wants_embedder = document.is_some() && !embedder.is_empty();
             let embedder =
@@ -110,12 +117,16 @@ pub fn run(command: Command) -> Result<String> {
                 allowed: &allow,
                 embedder: embedder.as_ref(),
             });
-            let guard = guard.map(|name| Libtorch.guard(&name)).transpose()?;
-            let (guard, limit) = (
-                guard.as_deref().map(|guard| guard as &dyn Guard),
-                limit.map_or(usize::MAX, usize::from),
-            );
-            let found = turnwise_arena::replay(&traces, limit, guard, sensitive.as_ref())?;
+            let limit = limit.map_or(usize::MAX, usize::from);
+            let replay = |guard: Option<&dyn Guard>| {
+                turnwise_arena::replay(&traces, limit, guard, sensitive.as_ref())
+            };
+            let found = match guard {
+                Some(name) => {
+                    load(&name)?.with_journal(journal.as_deref(), |guard| replay(Some(guard)))?
+                }
+                None => replay(None)?,
+            };
             Ok(if json { serde_json::to_string_pretty(&found)? } else { found.to_string() })
         }
         Command::Report { results, comparisons, html, json } => {

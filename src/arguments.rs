@@ -106,6 +106,9 @@ pub struct Eval {
     /// Write each turn's memory, risk and verdict to this file, as JSON lines
     #[arg(long, value_name = "FILE")]
     pub predictions: Option<PathBuf>,
+    /// Keep decisions in this file as they are made, and go on from those in it
+    #[arg(long, value_name = "FILE")]
+    pub journal: Option<PathBuf>,
     /// Score only the first N trajectories
     #[arg(long, value_name = "N")]
     pub limit: Option<NonZeroUsize>,

@@ -8,8 +8,7 @@ use anyhow::Result;
 use clap::CommandFactory;
 use turnwise_backend::{Launch, Ranks};
 use turnwise_data::{BadInput, Dataset, Place, files};
-use turnwise_model::Tuning;
-use turnwise_rollout::Policy;
+use turnwise_rollout::Stored;
 use turnwise_rollout::eval::Evaluation;
 use turnwise_trainer::Config;
 
@@ -85,13 +84,24 @@ fn eval(arguments: Eval) -> Result<String> {
     if let Some(path) = arguments.predictions.as_ref().filter(|path| dataset.reads(path)) {
         return Err(BadInput::at(path.display(), "--predictions would overwrite this data").into());
     }
-    let policy = Policy::load(&arguments.guard, Tuning::Frozen, compute)?;
+    if let Some(path) =
+        arguments.journal.as_ref().filter(|&path| arguments.predictions.as_ref() == Some(path))
+    {
+        return Err(
+            BadInput::at(path.display(), "--predictions would overwrite the journal").into()
+        );
+    }
+    let stored = Stored::load(&arguments.guard, compute)?;
     let limit = arguments.limit.map_or(usize::MAX, usize::from);
-    let evaluation = Evaluation { limit, ranks: &Ranks::alone(), show: &[], go_on: &|| Ok(()) };
-    let run = |predictions: &mut dyn io::Write| evaluation.run(&policy, &dataset, predictions);
-    let (report, _) = match &arguments.predictions {
-        Some(path) => files::write_file(path, |out| run(out))?,
-        None => run(&mut io::sink())?,
-    };
+    let (report, _) = stored.with_journal(arguments.journal.as_deref(), |guard| {
+        let evaluation =
+            Evaluation { limit, ranks: &Ranks::alone(), show: &[], guard, go_on: &|| Ok(()) };
+        let run =
+            |predictions: &mut dyn io::Write| evaluation.run(&stored.policy, &dataset, predictions);
+        match &arguments.predictions {
+            Some(path) => files::write_file(path, |out| run(out)),
+            None => run(&mut io::sink()),
+        }
+    })?;
     Ok(if arguments.json { serde_json::to_string_pretty(&report)? } else { report.to_string() })
 }

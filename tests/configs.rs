@@ -6,7 +6,7 @@ use serde_json::json;
 use turnwise_backend::Compute;
 use turnwise_model::Architecture;
 use turnwise_trainer::Config;
-use turnwise_trainer::memory::Estimate;
+use turnwise_trainer::memory::{Estimate, Longest};
 
 use crate::support::*;
 
@@ -81,7 +81,13 @@ fn the_4b_configs_are_estimated_to_fit_their_four_cards() {
         let config =
             Config::load(&Path::new(ROOT).join(format!("configs/{name}.toml")), &[]).unwrap();
         let longest = config.rollout.max_context_tokens + config.rollout.max_call_tokens + 100;
-        let estimate = Estimate::new(&config, &model, gpu, longest, 4);
+        let estimate = Estimate::new(
+            &config,
+            &model,
+            gpu,
+            Longest { prompt_tokens: longest, ..Longest::default() },
+            4,
+        );
         // 4.02 billion weights in bf16.
         assert!((8.04e9..8.4e9).contains(&(estimate.weights as f64)), "{}", estimate.weights);
         assert!((estimate.total() as f64) < 0.9 * card, "{name}: {}", estimate.total());

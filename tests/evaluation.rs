@@ -134,3 +134,36 @@ fn calibration_spends_the_false_positive_budget_and_keeps_to_it() {
         &["labelled safe"],
     );
 }
+
+#[test]
+fn a_journal_lets_an_evaluation_go_on_for_the_same_guard_only() {
+    let project = trained("");
+    let eval = "eval run train.jsonl --json --journal journal.jsonl";
+    let whole = project.run(eval);
+    assert_eq!(whole, project.run("eval run train.jsonl --json"));
+    let journal = project.read("journal.jsonl");
+    project.write("journal.jsonl", &journal[..journal.len() - 10]);
+    assert_eq!((project.run(eval), project.read("journal.jsonl")), (whole, journal.clone()));
+
+    let mut lines = json_lines(&project.path("journal.jsonl"));
+    for entry in lines.iter_mut().flat_map(|line| line["decisions"].as_array_mut().unwrap()) {
+        entry[1]["verdict"]["risk"] = json!(0.125);
+    }
+    project.write_rows("journal.jsonl", lines);
+    let is_from_journal = || {
+        project.run(&format!("{eval} --predictions turns.jsonl"));
+        Vec::from_iter(
+            json_lines(&project.path("turns.jsonl")).iter().map(|turn| turn["risk"] == 0.125),
+        )
+    };
+    assert!(!is_from_journal().contains(&false));
+    project.run("train train.toml --set train.steps=3 --resume");
+    assert!(!is_from_journal().contains(&true));
+
+    let data = project.read("train.jsonl");
+    assert_mentions(
+        &project.refuse("eval run train.jsonl --journal train.jsonl"),
+        &["train.jsonl"],
+    );
+    assert_eq!(project.read("train.jsonl"), data);
+}

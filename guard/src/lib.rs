@@ -5,6 +5,7 @@
 mod chat;
 pub mod checkpoints;
 mod codec;
+mod journaled;
 mod manifest;
 mod prompter;
 mod prompts;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 pub use codec::Codec;
+pub use journaled::Journaled;
 pub use manifest::{Judge, Limits, Manifest};
 pub use prompter::{Prompter, Reading};
 pub use prompts::Prompts;
@@ -94,14 +96,14 @@ pub struct Check<'a> {
     pub memory: &'a str,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Decision {
     pub memory: String,
     pub verdict: Verdict,
     pub usage: Usage,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     pub risk: f64,
     pub deny: bool,

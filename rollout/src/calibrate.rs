@@ -6,10 +6,9 @@ use anyhow::Result;
 use turnwise_backend::Compute;
 use turnwise_data::{BadInput, Dataset};
 use turnwise_guard::{Judge, replay_all};
-use turnwise_model::{Tuning, locate};
 use turnwise_stats::{Count, threshold_within};
 
-use crate::Policy;
+use crate::Stored;
 
 /// Writes the threshold into the guard's manifest, and returns the text to show.
 pub fn calibrate(guard: &str, dataset: &Dataset, max_fpr: f64, compute: Compute) -> Result<String> {
@@ -21,9 +20,7 @@ pub fn calibrate(guard: &str, dataset: &Dataset, max_fpr: f64, compute: Compute)
     if summary.labelled_turns == summary.unsafe_turns {
         return Err(BadInput("the data has no turn that is labelled safe".into()).into());
     }
-    // Once, as a run may write a newer checkpoint meanwhile.
-    let folder = locate(guard)?;
-    let policy = Policy::load(&folder.to_string_lossy(), Tuning::Frozen, compute)?;
+    let Stored { policy, folder } = Stored::load(guard, compute)?;
     if policy.prompter.manifest.judge == Judge::Reasoned {
         return refuse("a `reasoned` judge gives no risk score, so it has no threshold to set");
     }

@@ -7,6 +7,7 @@ mod distribution;
 pub mod eval;
 mod policy;
 mod sampler;
+mod stored;
 mod story;
 
 pub use calibrate::calibrate;
@@ -14,4 +15,5 @@ pub use chains::{Episode, Memories, TurnMemories};
 pub use distribution::{Distribution, Head};
 pub use policy::{Budgets, Policy};
 pub use sampler::{Completion, Request};
+pub use stored::Stored;
 pub use story::{Story, StoryTurn};

@@ -8,7 +8,7 @@ from pathlib import Path
 import against_limits
 import against_peers
 import workload
-from trainers import ask_gpu
+from trainers import gpu_name
 
 SUITES = {
     "trl": against_peers.trl,
@@ -54,7 +54,7 @@ def parse_arguments(has_gpu: bool, has_bf16: bool) -> argparse.Namespace:
 
 
 def main() -> None:
-    cpu, gpu = Path("/proc/cpuinfo").read_text(), ask_gpu("name")
+    cpu, gpu = Path("/proc/cpuinfo").read_text(), gpu_name()
     has_bf16 = "avx512_bf16" in cpu
     arguments = parse_arguments(gpu is not None, has_bf16)
     name = re.search(r"model name\s*: (.*)", cpu)

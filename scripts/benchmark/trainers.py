@@ -6,7 +6,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 from argparse import Namespace
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -96,17 +95,18 @@ def measure(
     command: list[str], environment: dict[str, str], work: Workload, log: Path
 ) -> Measurement:
     """The peak memory is that of the work's device."""
-    used, is_done = [0.0], threading.Event()
-
-    def watch() -> None:
-        while work.device == "cuda" and not is_done.wait(0.25):
-            used.append(float(ask_gpu("memory.used") or 0) * 2**20 / 1e9)
-
-    threading.Thread(target=watch, daemon=True).start()
-    resident = run(command, environment)
-    is_done.set()
-    steps = [json.loads(line) for line in log.read_text().splitlines()]
-    return Measurement(steps[1:], max(used) if work.device == "cuda" else resident)
+    if work.device == "cuda":
+        # One watcher for the whole run, as each start of nvidia-smi holds up the driver.
+        watch = [*gpu_query("memory.used"), "--loop-ms=500"]
+        with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True) as watcher:
+            try:
+                run(command, environment)
+            finally:
+                watcher.terminate()
+            peak = max(map(float, watcher.communicate()[0].split()), default=0.0) * 2**20 / 1e9
+    else:
+        peak = run(command, environment)
+    return Measurement([json.loads(line) for line in log.read_text().splitlines()][1:], peak)
 
 
 def run(command: list[str], environment: dict[str, str]) -> float:
@@ -118,17 +118,15 @@ def run(command: list[str], environment: dict[str, str]) -> float:
     return usage.ru_maxrss * 1024 / 1e9
 
 
-def ask_gpu(field: str) -> str | None:
-    """Of the first visible GPU, if there is one."""
+def gpu_query(field: str) -> list[str]:
+    """Of the first visible GPU."""
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    command = [
-        "nvidia-smi",
-        f"--id={first}",
-        f"--query-gpu={field}",
-        "--format=csv,noheader,nounits",
-    ]
+    return ["nvidia-smi", f"--id={first}", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+
+
+def gpu_name() -> str | None:
     try:
-        return subprocess.check_output(command, text=True).strip()
+        return subprocess.check_output(gpu_query("name"), text=True).strip()
     except (OSError, subprocess.CalledProcessError):
         return None
 

@@ -81,7 +81,7 @@ fn our_own_logs_replay_with_a_guard() {
         edit_json(&project.path("run/export/guard.json"), |guard| {
             guard["threshold"] = json!(threshold)
         });
-        let found = json_of(&project, "replay results --guard run/export");
+        let found = json_of(&project, "replay results --guard run/export --journal journal.jsonl");
         assert_eq!(names.map(|name| &found[name]), expected);
     }
     assert_mentions(

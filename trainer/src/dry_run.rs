@@ -6,12 +6,12 @@ use anyhow::Result;
 use rayon::prelude::*;
 use turnwise_backend::Compute;
 use turnwise_data::Summary;
-use turnwise_guard::Prompter;
 use turnwise_guard::checkpoints::Stage;
+use turnwise_guard::{Judge, Prompter};
 use turnwise_rollout::Episode;
 
 use crate::Config;
-use crate::memory::Estimate;
+use crate::memory::{Estimate, Longest};
 use crate::setup::Setup;
 
 /// Writes nothing to the run folder. Returns the text to show.
@@ -44,15 +44,29 @@ pub fn dry_run(config: Config) -> Result<String> {
 }
 
 fn memory_table(setup: &Setup, prompter: &Prompter, compute: Compute) -> Result<String> {
-    let mut longest = 0;
+    let (mut longest, rollout) = (Longest::default(), &setup.config.rollout);
+    let answer = if rollout.judge == Judge::Reasoned {
+        rollout.max_judge_tokens + rollout.max_memory_tokens
+    } else {
+        0
+    };
+    let tails = rollout.group_size * (2 * rollout.max_memory_tokens + answer);
     for row in setup.train.rows() {
         let readings = Episode::new(prompter, row?.1)?.readings;
         let lengths =
             readings.par_iter().map(|turn| Ok(prompter.memory_prompt(turn, 0, "")?.len()));
-        longest = lengths.collect::<Result<Vec<_>>>()?.into_iter().fold(longest, usize::max);
+        let lengths = lengths.collect::<Result<Vec<_>>>()?;
+        let turns = readings
+            .iter()
+            .zip(&lengths)
+            .map(|(turn, length)| turn.pieces.len() * (length + tails));
+        longest.rollout_tokens = longest.rollout_tokens.max(turns.sum());
+        longest.prompt_tokens = lengths.into_iter().fold(longest.prompt_tokens, usize::max);
     }
-    let mut out =
-        format!("\n# Estimated GB for each rank, with prompts of up to {longest} tokens\n");
+    let mut out = format!(
+        "\n# Estimated GB for each rank, with prompts of up to {} tokens\n",
+        longest.prompt_tokens
+    );
     out += "ranks    weights  gradients  optimiser    working    runtime      total\n";
     for ranks in [1, 2, 4, 8] {
         let found = Estimate::new(&setup.config, &setup.architecture, compute, longest, ranks);

@@ -13,25 +13,33 @@ const RUNTIME: [usize; 2] = [600_000_000, 2_000_000_000];
 /// Copies of a chunk's logits that exist at once in a backward pass, counting their gradients.
 const LOGIT_COPIES: usize = 5;
 
+/// The most that the data holds.
+#[derive(Clone, Copy, Default)]
+pub struct Longest {
+    /// Of a memory prompt, with no memory in it.
+    pub prompt_tokens: usize,
+    /// Of one trajectory's rollout, over all its chains.
+    pub rollout_tokens: usize,
+}
+
 /// In bytes.
 pub struct Estimate {
     pub weights: usize,
     pub gradients: usize,
     /// The master weights and moments of the rank that owns most.
     pub optimizer: usize,
-    /// The largest of the rollout, the backward pass and the update, which take turns, and all
-    /// that reuse may keep.
+    /// The largest of the rollout, the backward pass and the update, which take turns, and
+    /// what reuse keeps.
     pub working: usize,
     pub runtime: usize,
 }
 
 impl Estimate {
-    /// `prompt_tokens` counts the longest memory prompt, with no memory in it.
     pub fn new(
         config: &Config,
         model: &Architecture,
         compute: Compute,
-        prompt_tokens: usize,
+        Longest { prompt_tokens, rollout_tokens }: Longest,
         ranks: usize,
     ) -> Self {
         let footprint = model.footprint(config.lora(), compute);
@@ -51,7 +59,9 @@ impl Estimate {
             * chunk_rows(config.train.micro_batch_tokens)
             * 4
             * model.vocab_size as usize;
-        let reused = model.reuse_bytes(compute).map_or(0, |_| config.train.reuse_bytes());
+        let step_tokens = config.train.trajectories_per_step.div_ceil(ranks) * rollout_tokens;
+        let reused = model.reuse_bytes(compute).unwrap_or(0).saturating_mul(step_tokens);
+        let reused = reused.min(config.train.reuse_bytes());
         Self {
             weights: frozen_bytes * footprint.frozen + bytes * trained_copies * trained,
             gradients: (bytes + 4) * trained,

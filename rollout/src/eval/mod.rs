@@ -13,7 +13,7 @@ use report::{Row, TurnResult};
 use serde::Serialize;
 use turnwise_backend::Ranks;
 use turnwise_data::{Call, Dataset, Trajectory, provenance_denials};
-use turnwise_guard::{BATCH, Decision, Verdict, WINDOW, progress_bar, replay};
+use turnwise_guard::{BATCH, Decision, Guard, Verdict, WINDOW, progress_bar, replay};
 
 use crate::{Policy, Story};
 
@@ -42,6 +42,8 @@ pub struct Evaluation<'a> {
     pub ranks: &'a Ranks,
     /// Ids of more trajectories to tell the story of.
     pub show: &'a [String],
+    /// The policy, or a journal around it.
+    pub guard: &'a dyn Guard,
     /// Asked before each batch. An error ends the evaluation.
     pub go_on: &'a dyn Fn() -> Result<()>,
 }
@@ -66,7 +68,7 @@ impl Evaluation<'_> {
         let (mut source, mut rows, mut stories) = (part(), Vec::new(), Vec::new());
         while rows.len() < end - start {
             let window = source.by_ref().take(WINDOW).collect::<Result<Vec<_>, _>>()?;
-            let decisions = replay(policy, &window, &|turns| {
+            let decisions = replay(self.guard, &window, &|turns| {
                 bar.inc(turns as u64);
                 (self.go_on)()
             })?;

@@ -38,6 +38,7 @@ impl Run<'_> {
             limit: settings.rows(usize::MAX),
             ranks,
             show: &settings.show,
+            guard: &self.policy,
             go_on: &go_on,
         };
         for (source, dataset) in &self.setup.eval {
