@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import shutil
 from pathlib import Path
 
 import against_limits
@@ -28,7 +29,14 @@ def parse_arguments(has_gpu: bool, has_bf16: bool) -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], default="cuda" if has_gpu else "cpu")
     add("--dtype", choices=["bf16", "f32"], help="by default bf16 where it is native")
     add("--steps", type=int, default=3, help="timed steps, after one that is not")
-    add("--prompt-tokens", type=int, nargs="+", default=[384, 1024], metavar="N")
+    add(
+        "--prompt-tokens",
+        type=int,
+        nargs="+",
+        default=[384, 1024],
+        metavar="N",
+        help="for trl and rates",
+    )
     add(
         "--peer-micro-batch",
         type=int,
@@ -38,14 +46,22 @@ def parse_arguments(has_gpu: bool, has_bf16: bool) -> argparse.Namespace:
     )
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="for turnwise's config")
     add("--no-peers", action="store_true", help="time only turnwise")
-    add("--data", help="a Parquet file of trajectories, in place of generated ones")
+    add("--data", help="for trajectories: a Parquet file, in place of generated ones")
     add("--trajectories", type=int, default=2, metavar="N", help="how many of them make a step")
-    add("--llama", metavar="FILE", help="llama-batched-bench, built for this machine")
+    add("--llama", metavar="FILE", help="for decoding: llama-batched-bench, built natively")
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.trajectories) < 1:
         parser.error("--steps and --trajectories must be at least 1")
     for unknown in set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown}; expected {', '.join(SUITES)}")
+    for option, suite in [("data", "trajectories"), ("llama", "decoding")]:
+        path = getattr(arguments, option)
+        if path and suite not in arguments.suites:
+            parser.error(f"only the {suite} suite reads --{option}")
+        if path and not (Path(path).is_file() or shutil.which(path)):
+            parser.error(f"--{option} {path}: no such file")
+    if arguments.no_peers:
+        arguments.llama = None
     on_gpu = arguments.device == "cuda"
     arguments.dtype = arguments.dtype or ("bf16" if on_gpu or has_bf16 else "f32")
     sizes = arguments.peer_micro_batch or ([8, 16] if on_gpu else [2])
