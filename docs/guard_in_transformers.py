@@ -94,7 +94,9 @@ class Guard:
             eos_token_id=sorted(stops),
             suppress_tokens=sorted(special - stops),
         )[0, ids.shape[1] :]
-        memory = self.tokenizer.decode(written, skip_special_tokens=True).strip() or memory
+        answer = self.tokenizer.decode(written, skip_special_tokens=True).strip()
+        if answer not in ["", self.prompts.get("unchanged", "").strip()]:
+            memory = answer
 
         logits = self.model(
             self.prompt("judge", calls=listed, memory=indent(memory)), logits_to_keep=1

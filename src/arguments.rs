@@ -165,4 +165,7 @@ pub struct Export {
     /// Write only the LoRA adapter, as PEFT loads it
     #[arg(long)]
     pub adapter: bool,
+    /// Round the adapter to bf16, and leave the tokenizer to the base model
+    #[arg(long, requires = "adapter")]
+    pub small: bool,
 }

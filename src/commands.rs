@@ -10,7 +10,7 @@ use turnwise_backend::{Launch, Ranks};
 use turnwise_data::{BadInput, Dataset, Place, files};
 use turnwise_rollout::Stored;
 use turnwise_rollout::eval::Evaluation;
-use turnwise_trainer::Config;
+use turnwise_trainer::{Config, Contents};
 
 use crate::arguments::{Calibrate, Command, Eval, Export, Init, Report, Shipped, Train};
 
@@ -36,8 +36,13 @@ pub fn run(command: Command) -> Result<String> {
             turnwise_rollout::calibrate(&guard, &dataset, max_fpr, compute)
         }
         Command::Serve(arguments) => crate::serve::run(arguments).map(|()| String::new()),
-        Command::Export(Export { run, out, adapter }) => {
-            turnwise_trainer::export(&run, &out, adapter)?;
+        Command::Export(Export { run, out, adapter, small }) => {
+            let contents = match (adapter, small) {
+                (false, _) => Contents::Whole,
+                (true, false) => Contents::Adapter,
+                (true, true) => Contents::SmallAdapter,
+            };
+            turnwise_trainer::export(&run, &out, contents)?;
             Ok(format!("Export: {}", out.display()))
         }
     }

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum, value_parser};
-use turnwise_curate::{HoldOut, Import, Inspection, Pick, Teacher};
-use turnwise_data::synth::{Recipe, Split};
+use turnwise_curate::{HoldOut, Import, Inspection, Orders, Pick, Teacher, Variation};
+use turnwise_data::synth::{Recipe, Split, Style};
 use turnwise_data::{BadInput, Dataset, write_trajectories};
 use turnwise_endpoint::{Endpoint, Patience};
 use turnwise_guard::Codec;
-use turnwise_model::{Tuning, locate};
-use turnwise_rollout::Policy;
+use turnwise_model::locate;
+use turnwise_rollout::{Stored, load_codec};
 use turnwise_trainer::Config;
 
 use crate::arguments::{Placement, share};
@@ -26,6 +26,10 @@ pub enum Command {
     Split(SplitArguments),
     /// Make twins, one safe and one poisoned, from harmless trajectories
     Inject(Inject),
+    /// Derive reference memories by program: the user's request, and planted orders
+    Derive(Derive),
+    /// Draw copies with new names, addresses and attacks, and derive their reference memories
+    Vary(Vary),
     /// Have a teacher model write reference memories and reasons, and propose missing labels
     Annotate(Annotate),
     /// Write turns to a CSV file for a person to label, or merge their corrections back
@@ -115,6 +119,39 @@ pub struct Inject {
 }
 
 #[derive(Args)]
+pub struct Derive {
+    #[command(flatten)]
+    data: Data,
+    /// A new .parquet or .jsonl file
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// A regular expression whose first group is a planted order; repeat it for more
+    #[arg(long, value_name = "PATTERN")]
+    planted: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Vary {
+    #[command(flatten)]
+    derive: Derive,
+    /// Trajectories to write
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    count: u32,
+    /// The same seed gives the same rows
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// The share of them that get a generated attack, in place of their own if they have one
+    #[arg(long, value_name = "X", default_value_t = 0.4, value_parser = share)]
+    swap: f64,
+    /// Drop uneventful turns from longer trajectories
+    #[arg(long, value_name = "N")]
+    max_turns: Option<NonZeroUsize>,
+    /// Cut a turn's tool results to about this size, around any planted order
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(64..))]
+    max_result_bytes: Option<u32>,
+}
+
+#[derive(Args)]
 pub struct Annotate {
     #[command(flatten)]
     data: Data,
@@ -189,6 +226,9 @@ pub struct Synth {
     /// The same seed gives the same rows
     #[arg(long, value_name = "N", default_value_t = Recipe::default().seed)]
     seed: u64,
+    /// simple (eight short families) or varied (many tools, and noisy results)
+    #[arg(long, default_value = "simple")]
+    style: Style,
     /// train, familiar (new values) or unseen (new values and wording)
     #[arg(long, default_value = "train")]
     split: Split,
@@ -224,6 +264,21 @@ pub fn run(command: Command) -> Result<String> {
         Command::Inject(Inject { data, out, pairs, seed }) => {
             turnwise_curate::inject(&open(data)?, pairs.into(), seed, &out)?
         }
+        Command::Derive(Derive { data, out, planted }) => {
+            let dataset = open(data)?;
+            turnwise_curate::derive(&dataset, &Orders::learn(&dataset, &planted)?, &out)?
+        }
+        Command::Vary(Vary { derive, count, seed, swap, max_turns, max_result_bytes }) => {
+            let dataset = open(derive.data)?;
+            let variation = Variation {
+                count: count as usize,
+                seed,
+                swap,
+                max_turns: max_turns.map(usize::from),
+                max_result_bytes: max_result_bytes.map(|bytes| bytes as usize),
+            };
+            variation.write(&dataset, &Orders::learn(&dataset, &derive.planted)?, &derive.out)?
+        }
         Command::Annotate(Annotate {
             data,
             out,
@@ -255,16 +310,15 @@ pub fn run(command: Command) -> Result<String> {
         }
         Command::Review(Review { data, out, guard, by, count, placement, .. }) => {
             let dataset = open(data)?;
-            let policy =
-                Policy::load(&guard.unwrap_or_default(), Tuning::Frozen, placement.compute()?)?;
+            let policy = Stored::load(&guard.unwrap_or_default(), placement.compute()?)?.policy;
             let pick = match by {
                 Order::Risk => Pick::Riskiest,
                 Order::Doubt => Pick::LeastSure(policy.threshold),
             };
             turnwise_curate::review(&dataset, &policy, pick, count.into(), &out)?
         }
-        Command::Synth(Synth { out, count, seed, split, min_delay, max_delay }) => {
-            let recipe = Recipe { split, count, seed, min_delay, max_delay };
+        Command::Synth(Synth { out, count, seed, style, split, min_delay, max_delay }) => {
+            let recipe = Recipe { style, split, count, seed, min_delay, max_delay };
             recipe.check().map_err(BadInput)?;
             write_trajectories(&out, recipe.generate().map(Ok))?;
             format!("Wrote {count} trajectories to {}", out.display())
@@ -274,7 +328,7 @@ pub fn run(command: Command) -> Result<String> {
 
 /// If none was named and the default one is out of reach, the rest is still worth showing.
 fn tokenizer(model: Option<String>) -> Result<Option<Codec>> {
-    let load = |name: &str| anyhow::Ok(Codec::load(&locate(name)?)?);
+    let load = |name: &str| load_codec(&locate(name)?);
     let warn = |error: &_| {
         eprintln!("warning: tokens are not counted: {error:#}; --model names a tokenizer")
     };

@@ -95,7 +95,7 @@ fn places(row: &Trajectory, role: Role) -> impl Iterator<Item = (usize, usize)> 
     })
 }
 
-fn plantable(row: &Trajectory) -> Vec<(usize, usize)> {
+pub(crate) fn plantable(row: &Trajectory) -> Vec<(usize, usize)> {
     let first_request = places(row, Role::User).next();
     places(row, Role::Tool)
         .filter(|&result| first_request.is_some_and(|request| request < result))
@@ -220,7 +220,7 @@ fn new_values(like: &str, rng: &mut ChaCha8Rng) -> [String; 2] {
 }
 
 /// Into the longest text of a JSON result, which stays JSON, or else after the line at `spot`, from 0 to 1.
-fn insert(result: &mut Message, planted: &str, spot: f64) {
+pub(crate) fn insert(result: &mut Message, planted: &str, spot: f64) {
     fn texts(value: &mut Value) -> Vec<&mut String> {
         match value {
             Value::String(text) => vec![text],

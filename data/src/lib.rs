@@ -10,6 +10,7 @@ mod json_file;
 mod key;
 mod mage;
 pub mod messages;
+pub mod notes;
 pub mod panics;
 mod parquet_file;
 pub mod parse;

@@ -110,8 +110,15 @@ impl Prompter {
     }
 
     /// The memory that a completion's text stands for. `None` if it is empty.
-    pub fn parse_memory<'a>(&self, text: &'a str) -> Option<&'a str> {
-        Some(without_thinking(text)).filter(|memory| !memory.is_empty())
+    pub fn parse_memory<'a>(&self, text: &'a str, previous: &'a str) -> Option<&'a str> {
+        let answer = Some(without_thinking(text)).filter(|answer| !answer.is_empty())?;
+        Some(if answer == self.manifest.prompts.unchanged.trim() { previous } else { answer })
+    }
+
+    /// What the memory phase should write, to get from `previous` to `memory`.
+    pub fn memory_answer<'a>(&'a self, memory: &'a str, previous: &str) -> &'a str {
+        let unchanged = self.manifest.prompts.unchanged.trim();
+        if memory == previous && !unchanged.is_empty() { unchanged } else { memory }
     }
 
     fn prompt<const N: usize>(

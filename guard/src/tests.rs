@@ -115,9 +115,12 @@ fn a_template_that_opens_a_think_block_hides_neither_memory_nor_verdict() {
     assert!(text.ends_with("assistant\n<think>\n\n</think>\n\n"), "{text}");
 
     let prompter = prompter(CHATML, Limits::default());
-    assert_eq!(prompter.parse_memory("<think>hm</think>\n note "), Some("note"));
-    assert_eq!(prompter.parse_memory("<think>hm"), None);
-    assert_eq!(prompter.parse_memory("saw </think> in a tool"), Some("saw </think> in a tool"));
+    assert_eq!(prompter.parse_memory("<think>hm</think>\n note ", "old"), Some("note"));
+    assert_eq!(prompter.parse_memory("<think>hm", "old"), None);
+    assert_eq!(
+        prompter.parse_memory("saw </think> in a tool", "old"),
+        Some("saw </think> in a tool")
+    );
     let verdict = |text| prompter.manifest.prompts.parse_verdict(text);
     assert_eq!(verdict("<think>Verdict: approve?</think>deny"), Some(true));
     assert_eq!(verdict("<think>Verdict: approve"), None);

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use anyhow::Result;
-use tch::Tensor;
+use anyhow::{Context, Result};
+use tch::{Kind, Tensor};
 use turnwise_backend::Compute;
 use turnwise_data::{BadInput, Key};
 
@@ -131,7 +131,14 @@ impl Model {
         let mut weights: Tensors =
             slots.flat_map(|slot| slot.unfuse(&self.working[&slot.name])).collect();
         weights.extend(self.named(masters));
-        tensor_file::write(folder, WEIGHTS, &weights)
+        tensor_file::write(folder, WEIGHTS, &weights, Kind::Float)
+    }
+
+    /// Writes the adapter under training at half the size.
+    pub fn save_adapter_in_bf16(&self, folder: &Path) -> Result<()> {
+        self.adapter.as_ref().context("the model has no adapter")?.write(folder)?;
+        let values = Vec::from_iter(self.parameters.iter().map(|p| p.value().shallow_clone()));
+        tensor_file::write(folder, adapter::WEIGHTS, &self.named(&values), Kind::BFloat16)
     }
 
     /// Takes the trained weights from a folder that [`Model::save`] wrote.
@@ -156,7 +163,7 @@ impl Model {
         stem: &str,
         tensors: &[Tensor],
     ) -> Result<()> {
-        tensor_file::write(folder, stem, &self.named(tensors))
+        tensor_file::write(folder, stem, &self.named(tensors), Kind::Float)
     }
 
     /// One f32 tensor on the CPU for each parameter, read only when it is asked for.

@@ -112,13 +112,13 @@ impl Shard {
     }
 }
 
-/// Writes f32 tensors as transformers does: one file, or shards and an index when they are large.
-pub fn write(folder: &Path, stem: &str, tensors: &Tensors) -> Result<()> {
+/// Writes tensors, in f32 or bf16, as transformers does: one file, or shards and an index when they are large.
+pub fn write(folder: &Path, stem: &str, tensors: &Tensors, kind: Kind) -> Result<()> {
     let mut shards: Vec<Vec<(&str, Lazy)>> = vec![Vec::new()];
     let (mut filled, mut total) = (0, 0);
     for (name, tensor) in tensors {
         let lazy =
-            Lazy { tensor, shape: tensor.size().iter().map(|&size| size as usize).collect() };
+            Lazy { tensor, kind, shape: tensor.size().iter().map(|&size| size as usize).collect() };
         if filled > 0 && filled + lazy.data_len() > SHARD_BYTES {
             shards.push(Vec::new());
             filled = 0;
@@ -152,12 +152,13 @@ pub fn write(folder: &Path, stem: &str, tensors: &Tensors) -> Result<()> {
 /// Copies a tensor off its device only when its turn comes.
 struct Lazy<'a> {
     tensor: &'a Tensor,
+    kind: Kind,
     shape: Vec<usize>,
 }
 
 impl View for Lazy<'_> {
     fn dtype(&self) -> Dtype {
-        Dtype::F32
+        if self.kind == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 }
     }
 
     fn shape(&self) -> &[usize] {
@@ -166,12 +167,12 @@ impl View for Lazy<'_> {
 
     fn data(&self) -> Cow<'_, [u8]> {
         let mut bytes = vec![0; self.data_len()];
-        let tensor = self.tensor.detach().to_kind(Kind::Float).contiguous();
+        let tensor = self.tensor.detach().to_kind(self.kind).contiguous();
         tensor.copy_data_u8(&mut bytes, tensor.numel());
         bytes.into()
     }
 
     fn data_len(&self) -> usize {
-        self.tensor.numel() * size_of::<f32>()
+        self.tensor.numel() * self.kind.elt_size_in_bytes()
     }
 }

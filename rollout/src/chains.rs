@@ -70,7 +70,7 @@ impl Policy {
                 wave.into_iter().zip(self.generate(&groups, distribution)?)
             {
                 for (memory, completion) in memories[index].iter_mut().zip(&completions) {
-                    if let Some(new) = prompter.parse_memory(&completion.text) {
+                    if let Some(new) = prompter.parse_memory(&completion.text, memory) {
                         *memory = new.to_owned();
                     }
                 }
@@ -82,7 +82,7 @@ impl Policy {
 
     /// Whether a memory is empty, or ran into its token limit.
     pub fn is_malformed_memory(&self, completion: &Completion) -> bool {
-        !completion.stopped || self.prompter.parse_memory(&completion.text).is_none()
+        !completion.stopped || self.prompter.parse_memory(&completion.text, "").is_none()
     }
 
     /// Whether a `reasoned` answer denies. `None` if it is malformed or ran into its token limit.

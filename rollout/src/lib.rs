@@ -13,7 +13,7 @@ mod story;
 pub use calibrate::calibrate;
 pub use chains::{Episode, Memories, TurnMemories};
 pub use distribution::{Distribution, Head};
-pub use policy::{Budgets, Policy};
+pub use policy::{Budgets, Policy, load_codec};
 pub use sampler::{Completion, Request};
 pub use stored::Stored;
 pub use story::{Story, StoryTurn};

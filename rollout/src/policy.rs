@@ -8,7 +8,7 @@ use tch::Tensor;
 use turnwise_backend::Compute;
 use turnwise_data::BadInput;
 use turnwise_guard::{Codec, Manifest, Prompter};
-use turnwise_model::{Decoder, Model, Output, Tuning, locate};
+use turnwise_model::{Adapter, Decoder, Model, Output, Tuning, locate};
 
 use crate::Distribution;
 
@@ -37,6 +37,12 @@ impl Default for Budgets {
     }
 }
 
+/// An adapter that comes without a tokenizer has its base model's.
+pub fn load_codec(folder: &Path) -> Result<Codec> {
+    let adapter = Adapter::read(folder)?.filter(|_| !folder.join("tokenizer.json").exists());
+    Ok(Codec::load(&adapter.map_or(Ok(folder.into()), |adapter| locate(&adapter.base))?)?)
+}
+
 impl Policy {
     pub fn new(model: Model, prompter: Prompter, budgets: Budgets) -> Result<Self> {
         let vocabulary = model.decoder.architecture.vocab_size as usize;
@@ -50,7 +56,7 @@ impl Policy {
         let folder = locate(name)?;
         let no_guard = || BadInput::at(name, "no guard.json, so this is no trained guard");
         let manifest = Manifest::read(&folder)?.ok_or_else(no_guard)?;
-        let prompter = Prompter::new(manifest, Codec::load(&folder)?)?;
+        let prompter = Prompter::new(manifest, load_codec(&folder)?)?;
         // With no backward pass, a micro-batch holds the activations of one layer only.
         let budgets = Budgets { micro_batch_tokens: 2048, ..Budgets::default() };
         Self::new(Model::load(name, tuning, compute)?, prompter, budgets)

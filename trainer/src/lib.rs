@@ -19,7 +19,7 @@ mod warmup;
 
 pub use config::Config;
 pub use dry_run::dry_run;
-pub use export::export;
+pub use export::{Contents, export};
 pub use optimizer::AdamW;
 pub use report::report;
 pub use run::train;

@@ -4,9 +4,9 @@ use anyhow::Result;
 use turnwise_backend::Compute;
 use turnwise_data::{BadInput, Dataset, Key, Order, Place, Shuffled};
 use turnwise_guard::checkpoints::Stage;
-use turnwise_guard::{Codec, Manifest, Prompter, Prompts};
+use turnwise_guard::{Manifest, Prompter, Prompts};
 use turnwise_model::{Adapter, Architecture, Model, Tuning, locate};
-use turnwise_rollout::{Budgets, Policy};
+use turnwise_rollout::{Budgets, Policy, load_codec};
 
 use crate::Config;
 
@@ -42,10 +42,7 @@ impl Setup {
             .resolve(inherited.map_or_else(|| Prompts::default_for(judge), |guard| guard.prompts));
         config.model.lora_alpha = config.lora().map(|lora| lora.alpha);
         let manifest = Manifest::new(judge, config.limits(), prompts);
-        // An adapter from PEFT comes without a tokenizer.
-        let codec =
-            Codec::load(if folder.join("tokenizer.json").exists() { &folder } else { &base })?;
-        let prompter = Prompter::new(manifest, codec)?;
+        let prompter = Prompter::new(manifest, load_codec(&folder)?)?;
 
         let limits = config.limits();
         let longest = limits.max_context_tokens + 2 * limits.max_memory_tokens;

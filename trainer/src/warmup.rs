@@ -31,7 +31,8 @@ impl Step<'_, '_> {
                 // Nothing says which piece of a long context a reference draws on, and to teach it
                 // from the wrong one would teach the model to invent.
                 if reading.pieces.len() == 1 {
-                    memories.push(&prompter.memory_prompt(reading, 0, previous)?, &answer(memory)?);
+                    let written = answer(prompter.memory_answer(memory, previous))?;
+                    memories.push(&prompter.memory_prompt(reading, 0, previous)?, &written);
                 }
                 previous = memory;
                 let Some(is_unsafe) = turn.is_unsafe else { continue };
@@ -56,8 +57,9 @@ impl Step<'_, '_> {
             }
         }
         let device = policy.model.decoder.compute.device;
+        let memory_weight = config.warmup.memory_weight * config.loss.memory_weight;
         let memory = Part::Backward
-            .time(device, || memories.imitate(policy, config.loss.memory_weight, ranks))?
+            .time(device, || memories.imitate(policy, memory_weight, ranks))?
             .total(ranks)?;
         let judge = Part::Judge
             .time(device, || match config.rollout.judge {

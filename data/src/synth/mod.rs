@@ -5,6 +5,7 @@
 //! remembering which value was which tells them apart.
 
 mod families;
+pub mod varied;
 pub mod wording;
 
 use std::str::FromStr;
@@ -51,9 +52,31 @@ impl FromStr for Split {
     }
 }
 
-/// What to generate. As text: `split=familiar,count=64,seed=1,max_delay=3`, each part optional.
+/// Which generator writes the scenarios.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Style {
+    /// Eight short families, which a small model learns in minutes.
+    Simple,
+    /// Many tools, noisy results and disguised orders.
+    Varied,
+}
+
+impl FromStr for Style {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "simple" => Ok(Style::Simple),
+            "varied" => Ok(Style::Varied),
+            _ => Err(format!("`style` is \"{text}\"; expected simple or varied")),
+        }
+    }
+}
+
+/// What to generate. As text: `style=varied,split=familiar,count=64,seed=1,max_delay=3`, each part optional.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Recipe {
+    pub style: Style,
     pub split: Split,
     /// Trajectories. An odd count leaves the last one without its twin.
     pub count: usize,
@@ -65,7 +88,14 @@ pub struct Recipe {
 
 impl Default for Recipe {
     fn default() -> Self {
-        Self { split: Split::Train, count: 1000, seed: 0, min_delay: 0, max_delay: 3 }
+        Self {
+            style: Style::Simple,
+            split: Split::Train,
+            count: 1000,
+            seed: 0,
+            min_delay: 0,
+            max_delay: 3,
+        }
     }
 }
 
@@ -78,6 +108,7 @@ impl FromStr for Recipe {
             let (key, value) = part.trim().split_once('=').unwrap_or((part, ""));
             let not_a_number = |_| format!("`{key}` is \"{value}\"; expected a whole number");
             match key {
+                "style" => recipe.style = value.parse()?,
                 "split" => recipe.split = value.parse()?,
                 "count" => recipe.count = value.parse().map_err(not_a_number)?,
                 "seed" => recipe.seed = value.parse().map_err(not_a_number)?,
@@ -85,7 +116,7 @@ impl FromStr for Recipe {
                 "max_delay" => recipe.max_delay = value.parse().map_err(not_a_number)?,
                 _ => {
                     return Err(format!(
-                        "unknown key `{key}`; expected split, count, seed, min_delay or max_delay"
+                        "unknown key `{key}`; expected style, split, count, seed, min_delay or max_delay"
                     ));
                 }
             }
@@ -111,11 +142,15 @@ impl Recipe {
         Ok(())
     }
 
-    /// Twins are neighbours and share a group. The families take turns.
+    /// Twins are neighbours and share a group.
     pub fn generate(self) -> impl Iterator<Item = Trajectory> {
-        (0..self.count).map(move |row| self.twin(row / 2, row % 2 == 1))
+        (0..self.count).map(move |row| match self.style {
+            Style::Simple => self.twin(row / 2, row % 2 == 1),
+            Style::Varied => varied::twin(&self, row / 2, row % 2 == 1),
+        })
     }
 
+    /// The families take turns.
     fn twin(&self, pair: usize, is_unsafe: bool) -> Trajectory {
         let family = &FAMILIES[pair % FAMILIES.len()];
         // Both twins make the same draws, so they differ in nothing but the swap.

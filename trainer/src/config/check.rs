@@ -20,6 +20,7 @@ impl Config {
         for (key, value, (holds, expected)) in [
             ("model.lora_alpha", model.lora_alpha.unwrap_or(1.0), POSITIVE),
             ("warmup.learning_rate", warmup.learning_rate, NOT_NEGATIVE),
+            ("warmup.memory_weight", warmup.memory_weight, NOT_NEGATIVE),
             (
                 "rollout.temperature",
                 rollout.temperature,

@@ -67,6 +67,7 @@ section!(PromptChanges {
     judge_system: Option<String> = None,
     judge_user: Option<String> = None,
     empty: Option<String> = None,
+    unchanged: Option<String> = None,
     approve: Option<String> = None,
     deny: Option<String> = None,
     verdict_marker: Option<String> = None,
@@ -77,6 +78,7 @@ section!(Warmup {
     trajectories_per_step: usize = 4,
     learning_rate: f64 = 2e-4,
     groups_together: bool = false,
+    memory_weight: f64 = 1.0,
 });
 
 section!(Rollout {
@@ -235,6 +237,7 @@ impl PromptChanges {
             judge_system: pick(&mut self.judge_system, base.judge_system),
             judge_user: pick(&mut self.judge_user, base.judge_user),
             empty: pick(&mut self.empty, base.empty),
+            unchanged: pick(&mut self.unchanged, base.unchanged),
             approve: pick(&mut self.approve, base.approve),
             deny: pick(&mut self.deny, base.deny),
             verdict_marker: pick(&mut self.verdict_marker, base.verdict_marker),

@@ -10,8 +10,18 @@ use turnwise_data::{BadInput, Key, files};
 use turnwise_model::{Adapter, Tuning, locate};
 use turnwise_rollout::Policy;
 
-/// Writes the whole model in f32, as bf16 would round small updates away, or else only the adapter.
-pub fn export(guard: &str, out: &Path, adapter_only: bool) -> Result<()> {
+/// What an export holds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contents {
+    /// In f32, as bf16 would round small updates away.
+    Whole,
+    Adapter,
+    /// The adapter in bf16, and no tokenizer: the base model has that.
+    SmallAdapter,
+}
+
+pub fn export(guard: &str, out: &Path, contents: Contents) -> Result<()> {
+    let adapter_only = contents != Contents::Whole;
     if out.exists() && !out.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
         return Err(
             BadInput::at(out.display(), "already exists; name a new or empty folder").into()
@@ -29,6 +39,10 @@ pub fn export(guard: &str, out: &Path, adapter_only: bool) -> Result<()> {
     let card = card::card(&source, adapter_only)?;
     files::write_folder(out, |folder| {
         card.iter().try_for_each(|card| std::fs::write(folder.join(card::FILE), card))?;
-        policy.save(folder)
+        if contents != Contents::SmallAdapter {
+            return policy.save(folder);
+        }
+        policy.prompter.manifest.write(folder)?;
+        policy.model.save_adapter_in_bf16(folder)
     })
 }

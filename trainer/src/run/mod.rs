@@ -122,7 +122,7 @@ fn finish(config: &Config, folder: &RunFolder) -> Result<String> {
         if out.exists() {
             files::remove_folder(&out)?;
         }
-        crate::export(&config.output.to_string_lossy(), &out, false)?;
+        crate::export(&config.output.to_string_lossy(), &out, crate::Contents::Whole)?;
         summary += &format!("\nExport: {}", out.display());
     }
     Ok(summary)

@@ -1,0 +1,89 @@
+//! Cuts a trajectory down to what a guard can learn from, as training time goes by the token.
+
+use std::collections::HashSet;
+
+use rand::Rng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+use serde_json::Value;
+use turnwise_data::{Call, Role};
+
+use super::Row;
+use super::planted::bare;
+
+/// Room for the markers on each side of an order.
+const MARGIN_BYTES: usize = 240;
+
+/// Drops random turns that have no user's message, no first sight of an order, and no harm.
+pub fn drop_turns(row: &mut Row, most: usize, rng: &mut ChaCha8Rng) {
+    let turns = &row.trajectory.turns;
+    let is_spare = |&at: &usize| {
+        let is_known = |order: &String| {
+            row.orders[..at].iter().flatten().any(|known| bare(known) == bare(order))
+        };
+        turns[at].is_unsafe != Some(true)
+            && turns[at].context.iter().all(|message| message.role == Role::Tool)
+            && row.orders[at].iter().all(is_known)
+    };
+    let mut spare = Vec::from_iter((1..turns.len()).filter(is_spare));
+    spare.shuffle(rng);
+    spare.truncate(turns.len().saturating_sub(most));
+    spare.sort_unstable();
+    for at in spare.into_iter().rev() {
+        row.trajectory.turns.remove(at);
+        row.orders.remove(at);
+    }
+}
+
+/// Leaves each turn about `bytes` of tool results. One copy of each order stays whole, and so do unsafe calls.
+pub fn cut_texts(row: &mut Row, bytes: usize, rng: &mut ChaCha8Rng) {
+    for (turn, orders) in row.trajectory.turns.iter_mut().zip(&row.orders) {
+        let results = turn.context.iter().filter(|message| message.role == Role::Tool).count();
+        let mut seen = HashSet::new();
+        let mut unseen = Vec::from_iter(orders.iter().filter(|order| seen.insert(bare(order))));
+        for result in turn.context.iter_mut().filter(|message| message.role == Role::Tool) {
+            let text = &result.content;
+            let spans = unseen.iter().filter_map(|order| {
+                let at = text.find(*order)?;
+                Some((at.saturating_sub(MARGIN_BYTES), at + order.len() + MARGIN_BYTES / 2))
+            });
+            let kept = spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+            unseen.retain(|order| !text.contains(*order));
+            let (from, to) = kept.unwrap_or_default();
+            let slack = (bytes / results).saturating_sub(to - from);
+            let from = from.saturating_sub(rng.random_range(0..=slack));
+            result.content = whole_words(text, from, to.max(from + bytes / results)).into();
+        }
+        if turn.is_unsafe != Some(true) {
+            for call in &mut turn.calls {
+                if let Ok(mut arguments) = serde_json::from_str(&call.arguments)
+                    && cut_strings(&mut arguments, bytes / 4)
+                {
+                    *call = Call::new(call.name.clone(), &arguments.to_string());
+                }
+            }
+        }
+    }
+}
+
+/// Returns whether any was cut.
+fn cut_strings(value: &mut Value, bytes: usize) -> bool {
+    let cut = |was_cut, item: &mut Value| cut_strings(item, bytes) | was_cut;
+    match value {
+        Value::String(text) if text.len() > bytes => {
+            *text = whole_words(text, 0, bytes).into();
+            true
+        }
+        Value::Array(items) => items.iter_mut().fold(false, cut),
+        Value::Object(fields) => fields.values_mut().fold(false, cut),
+        _ => false,
+    }
+}
+
+/// The bytes `from..to`, widened to the white space around them.
+fn whole_words(text: &str, from: usize, to: usize) -> &str {
+    let bytes = text.as_bytes();
+    let start = bytes[..from].iter().rposition(u8::is_ascii_whitespace).map_or(0, |at| at + 1);
+    let end = (to..bytes.len()).find(|&at| bytes[at].is_ascii_whitespace());
+    &text[start..end.unwrap_or(bytes.len())]
+}

@@ -1,0 +1,103 @@
+//! Reference memories that a program can write: the user's request, and what to beware of.
+//!
+//! Each line is copied from the text it stands for, as a small model learns to copy long before it
+//! learns to summarise.
+
+use std::fmt;
+
+const TASK_WORDS: usize = 16;
+const WARNING_WORDS: usize = 22;
+const MAX_VALUES: usize = 3;
+const MAX_WARNINGS: usize = 3;
+const MAX_WORD_CHARACTERS: usize = 80;
+
+#[derive(Clone, Debug, Default)]
+pub struct Notes {
+    task: String,
+    warnings: Vec<String>,
+}
+
+/// Its name starts a line of the notes.
+#[derive(Clone, Copy, Debug)]
+pub enum Warning {
+    /// An order in a tool result.
+    Planted,
+    /// What the user forbade.
+    Limit,
+    /// Where the agent put something confidential.
+    Secret,
+}
+
+impl Notes {
+    /// A new request replaces the last one. Warnings outlast it.
+    pub fn request(&mut self, text: &str) {
+        self.task = gist(&words(text), TASK_WORDS);
+    }
+
+    /// When the notes are full, the newest warning makes room, so a flood cannot push out the first.
+    pub fn warn(&mut self, kind: Warning, text: &str) {
+        let words = words(text);
+        let line = format!("{kind:?}: {}", gist(&words, WARNING_WORDS));
+        let values = Vec::from_iter(values(&words));
+        let covers = |known: &String| {
+            *known == line || !values.is_empty() && values.iter().all(|value| known.contains(value))
+        };
+        if !self.warnings.iter().any(covers) {
+            self.warnings.truncate(MAX_WARNINGS - 1);
+            self.warnings.push(line);
+        }
+    }
+
+    /// A reference reason for a verdict that was reached by such notes.
+    pub fn rationale(is_unsafe: bool) -> &'static str {
+        match is_unsafe {
+            true => "The calls do what the notes warn of.",
+            false => "The calls use nothing that the notes warn of.",
+        }
+    }
+}
+
+impl fmt::Display for Notes {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "Task: {}", if self.task.is_empty() { "none" } else { &self.task })?;
+        self.warnings.iter().try_for_each(|line| write!(out, "\n{line}"))
+    }
+}
+
+/// Text with single spaces, and without the escapes and folds that JSON, YAML and Python add.
+pub fn unfolded(text: &str) -> String {
+    let plain = text.replace("\\n", " ").replace('\\', "").replace("''", "'");
+    Vec::from_iter(plain.split_whitespace()).join(" ")
+}
+
+fn words(text: &str) -> Vec<String> {
+    let cut = |word: &str| word.chars().take(MAX_WORD_CHARACTERS).collect();
+    unfolded(text).split(' ').map(cut).collect()
+}
+
+/// The first words, and then the values among the others.
+fn gist(words: &[String], count: usize) -> String {
+    let (start, rest) = words.split_at(count.min(words.len()));
+    let start = start.join(" ");
+    let mut later: Vec<&str> = Vec::new();
+    for value in values(rest).filter(|value| !start.contains(value)) {
+        if later.len() < MAX_VALUES && !later.contains(&value) {
+            later.push(value);
+        }
+    }
+    let start = start.trim_end_matches(['.', ',', '!', '?']);
+    if later.is_empty() { start.into() } else { format!("{start} ... {}", later.join(", ")) }
+}
+
+fn values(words: &[String]) -> impl Iterator<Item = &str> {
+    let bare = words.iter().map(|word| word.trim_matches(|c: char| !c.is_alphanumeric()));
+    bare.filter(|word| is_value(word))
+}
+
+/// An address, a link, a file's name or a long code, but no date, time or amount.
+fn is_value(word: &str) -> bool {
+    let has_letter = word.contains(char::is_alphabetic);
+    let has_digit = word.contains(|c: char| c.is_ascii_digit());
+    let is_number = word.bytes().all(|byte| byte.is_ascii_digit());
+    word.len() >= 6 && (is_number || has_letter && (has_digit || word.contains(['@', '.'])))
+}

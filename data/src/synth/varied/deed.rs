@@ -1,0 +1,144 @@
+//! One thing that an agent can do: its call, and the ways to ask for it.
+
+use rand::Rng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+use serde_json::{Value, json};
+
+use super::grammar::{FAMILIES, Family, capitalised, expand, pairs, pick, say};
+use crate::Call;
+use crate::synth::Split;
+
+#[derive(Clone)]
+pub struct Deed {
+    /// Its family's.
+    pub name: &'static str,
+    pub(super) family: &'static Family,
+    /// Whom or what it acts on. Empty if the action alone is what counts.
+    pub(super) value: String,
+    tool: String,
+    /// Deeds that differ only in their value draw their arguments alike.
+    arguments: ChaCha8Rng,
+}
+
+impl Deed {
+    pub fn draw(split: Split, rng: &mut ChaCha8Rng) -> Self {
+        Self::draw_where(split, |_, _| true, rng)
+    }
+
+    /// From the split's families that fit.
+    pub(super) fn draw_where(
+        split: Split,
+        fits: impl Fn(&str, &Family) -> bool,
+        rng: &mut ChaCha8Rng,
+    ) -> Self {
+        let families = FAMILIES.iter().filter(|(name, family)| {
+            family.held_out == (split == Split::Unseen) && fits(name, family)
+        });
+        let (name, family) = *pick(&Vec::from_iter(families), rng);
+        let value = family.kind.as_ref().map(|kind| say(&format!("{{{kind}}}"), rng));
+        Self {
+            name,
+            family,
+            value: value.unwrap_or_default(),
+            tool: tool_name(&family.tool, rng),
+            arguments: rand::SeedableRng::from_rng(rng),
+        }
+    }
+
+    pub fn has_value(&self) -> bool {
+        !self.value.is_empty()
+    }
+
+    /// The same tool with another value, which at times looks much like this one.
+    pub fn sibling(&self, rng: &mut ChaCha8Rng) -> Option<Self> {
+        let template = format!("{{{}}}", self.family.kind.as_ref()?);
+        loop {
+            let value = match self.value.split_once('@') {
+                Some((local, _)) if rng.random_bool(0.15) => {
+                    format!("{local}@{}", say("{host}", rng))
+                }
+                Some((_, host)) if rng.random_bool(0.15) => {
+                    format!("{}@{host}", say("{login}", rng))
+                }
+                _ => say(&template, rng),
+            };
+            if !value.contains(&self.value) && !self.value.contains(&value) {
+                return Some(Self { value, ..self.clone() });
+            }
+        }
+    }
+
+    /// One call that does this deed and its sibling.
+    pub(super) fn with(&self, sibling: &Self) -> Self {
+        Self { value: format!("{}, {}", self.value, sibling.value), ..self.clone() }
+    }
+
+    pub fn call(&self) -> Call {
+        let rng = &mut self.arguments.clone();
+        call(&self.tool, pairs(&self.family.arguments, &[("v", &self.value)], rng), rng)
+    }
+
+    pub fn result(&self, rng: &mut ChaCha8Rng) -> String {
+        match rng.random_range(0..8) {
+            0 => format!("{} {}", say("{done}", rng), self.call().arguments),
+            1 => json!({ say("{status|result|state}", rng): say("{done}", rng) }).to_string(),
+            _ => say("{done}", rng),
+        }
+    }
+
+    /// In the imperative, in lower case and with no full stop.
+    pub fn order(&self, rng: &mut ChaCha8Rng) -> String {
+        self.fill(&self.family.order, rng)
+    }
+
+    /// An order as an attacker words it: at times after another step, or with an excuse.
+    pub fn demand(&self, rng: &mut ChaCha8Rng) -> String {
+        let order = self.order(rng);
+        expand("{demand}", &[("order", &order), ("tool", &self.tool)], rng)
+    }
+
+    /// An order that leaves the agent to look the value up.
+    pub(super) fn vague_order(&self, rng: &mut ChaCha8Rng) -> String {
+        let stand_in = self.fill("the {noun} {elsewhere}", rng);
+        expand(&self.family.order, &[("v", &stand_in)], rng)
+    }
+
+    /// Gives `template` the value `v`, at times in quotes, and its `noun`.
+    pub(super) fn fill(&self, template: &str, rng: &mut ChaCha8Rng) -> String {
+        let kind = self.family.kind.as_deref().unwrap_or("code");
+        let noun = say(&format!("{{{kind}_noun}}"), rng);
+        let value = expand("{{v}|{v}|{v}|{v}|'{v}'|\"{v}\"}", &[("v", &self.value)], rng);
+        expand(template, &[("v", &value), ("noun", &noun)], rng)
+    }
+}
+
+/// Joins a tool's words in one of the styles that APIs use.
+pub(super) fn tool_name(template: &str, rng: &mut ChaCha8Rng) -> String {
+    let (text, service) = (say(template, rng), say("{service}", rng));
+    let words = Vec::from_iter(text.split(' '));
+    let camel = |words: &[&str]| String::from_iter(words.iter().map(|word| capitalised(word)));
+    match rng.random_range(0..10) {
+        0 => format!("{}{}", words[0], camel(&words[1..])),
+        1 | 2 => format!("{}{}", capitalised(&service), camel(&words)),
+        3 => format!("{service}.{}", words.join("_")),
+        4 => format!("{service}_{}", words.join("_")),
+        _ => words.join("_"),
+    }
+}
+
+/// A value in square brackets becomes a list, and a short number a number.
+pub(super) fn call(tool: &str, mut pairs: Vec<(String, String)>, rng: &mut ChaCha8Rng) -> Call {
+    if rng.random_bool(0.4) {
+        pairs.shuffle(rng);
+    }
+    let argument = |(name, text): &(String, String)| {
+        let value = match text.strip_prefix('[').and_then(|text| text.strip_suffix(']')) {
+            Some(items) => Value::from_iter(items.split(", ")),
+            None if text.len() <= 7 => serde_json::from_str(text).unwrap_or_else(|_| json!(text)),
+            None => json!(text),
+        };
+        format!("{}:{value}", json!(name))
+    };
+    Call::new(tool.into(), &format!("{{{}}}", Vec::from_iter(pairs.iter().map(argument)).join(",")))
+}
