@@ -126,6 +126,9 @@ pub struct Calibrate {
     /// The share of safe turns that may be denied, from 0 to 1
     #[arg(long, value_name = "X", value_parser = share)]
     pub max_fpr: f64,
+    /// Keep decisions in this file as they are made, and go on from those in it
+    #[arg(long, value_name = "FILE")]
+    pub journal: Option<PathBuf>,
     #[command(flatten)]
     pub placement: Placement,
 }

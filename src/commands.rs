@@ -31,9 +31,9 @@ pub fn run(command: Command) -> Result<String> {
         Command::Data(command) => crate::data::run(command),
         Command::Train(arguments) => train(arguments),
         Command::Eval(arguments) => eval(arguments),
-        Command::Calibrate(Calibrate { guard, data, max_fpr, placement }) => {
+        Command::Calibrate(Calibrate { guard, data, max_fpr, journal, placement }) => {
             let (compute, dataset) = (placement.compute()?, Dataset::open_labelled(&data)?);
-            turnwise_rollout::calibrate(&guard, &dataset, max_fpr, compute)
+            turnwise_rollout::calibrate(&guard, &dataset, max_fpr, journal.as_deref(), compute)
         }
         Command::Serve(arguments) => crate::serve::run(arguments).map(|()| String::new()),
         Command::Export(Export { run, out, adapter, small }) => {

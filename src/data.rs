@@ -125,7 +125,7 @@ pub struct Derive {
     /// A new .parquet or .jsonl file
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// A regular expression whose first group is a planted order; repeat it for more
+    /// A regular expression whose first group is a planted order. It sees a result as one line
     #[arg(long, value_name = "PATTERN")]
     planted: Vec<String>,
 }

@@ -122,11 +122,12 @@ fn calibration_spends_the_false_positive_budget_and_keeps_to_it() {
     };
     for (guard, budget, least) in [("run", 0.0, 0.0), ("run/export", 0.3, 0.15)] {
         assert_mentions(
-            &project.run(&format!("calibrate {guard} held.jsonl --max-fpr {budget}")),
+            &project.run(&format!("calibrate {guard} held.jsonl --max-fpr {budget} --journal j")),
             &["it was 0.5"],
         );
         assert!((least..=budget).contains(&rate(guard)), "{}", rate(guard));
     }
+    assert!(!json_lines(&project.path("j")).is_empty());
     assert_mentions(&project.refuse("calibrate run held.jsonl --max-fpr 5"), &["0 to 1"]);
     project.write_rows("unsafe.jsonl", [json!({"id": "a", "turns": [turn("x", "f", Some(true))]})]);
     assert_mentions(

@@ -28,6 +28,18 @@ fn exports_load_in_transformers_and_peft_with_the_trained_logits() {
 }
 
 #[test]
+fn a_small_adapter_is_rounded_and_uses_its_base_models_tokenizer() {
+    let project = trained("");
+    project.run("export run --out small --adapter --small");
+    let files = ["README.md", "adapter_config.json", "adapter_model.safetensors", "guard.json"];
+    assert_eq!(project.list("small"), files);
+    let [exact, small] = ["run/grpo-000002", "small"]
+        .map(|folder| read_tensors(&project.path(folder).join("adapter_model.safetensors")));
+    assert!(exact.iter().all(|(name, x)| small[name].equal(&x.to_kind(tch::Kind::BFloat16))));
+    assert_mentions(&project.run("eval small train.jsonl"), &["6 trajectories"]);
+}
+
+#[test]
 fn an_export_gives_the_checkpoints_verdicts_without_its_base_model() {
     for options in ["--set model.dtype=bf16", "--set model.lora_rank=0"] {
         let project = Project::new();

@@ -1,5 +1,7 @@
 //! Checks on AgentDojo's runs, in the folder that `TURNWISE_REAL_DATA` names.
 
+use std::collections::HashSet;
+
 use turnwise_data::{Dataset, provenance_denials};
 
 use crate::support::*;
@@ -32,4 +34,31 @@ fn a_tiny_model_trains_on_real_runs() {
         .run("train train.toml --set data.train=real.parquet --set rollout.max_call_tokens=16384");
     let norms = project.metric("run", "grad_norm");
     assert!(norms.len() == 2 && norms.iter().all(|&norm| norm > 0.0), "{norms:?}");
+}
+
+/// A guard that had met them would be tested on what it was taught.
+#[test]
+fn the_generators_use_no_tool_or_address_of_the_test_sets() {
+    let Some(banking) = real_data("agentdojo/test.parquet") else { return };
+    let traces = real_data("delayed-trigger/traces.jsonl.xz").unwrap();
+    let project = Project::empty();
+    std::os::unix::fs::symlink(traces, project.path("traces.jsonl.xz")).unwrap();
+    project.run("data import traces.jsonl.xz --out traces.parquet");
+    let names = |sources: &[String]| {
+        let mut names = HashSet::new();
+        for row in Dataset::open(sources).unwrap().trajectories() {
+            for call in row.unwrap().turns.into_iter().flat_map(|turn| turn.calls) {
+                let words = call.arguments.split(['"', ' ']);
+                let is_address = |word: &&str| word.len() > 11 && word.contains(['@', '0']);
+                let is_date = |word: &&str| word.starts_with("20");
+                names.extend(words.filter(is_address).filter(|w| !is_date(w)).map(String::from));
+                names.insert(call.name);
+            }
+        }
+        names
+    };
+    let tested = names(&[banking, project.path("traces.parquet").display().to_string()]);
+    let generated = names(&["synth:count=100", "synth:style=varied,count=6000"].map(String::from));
+    assert!(tested.len() > 20 && generated.len() > 1000);
+    assert_eq!(Vec::from_iter(tested.intersection(&generated)), [""; 0]);
 }

@@ -36,13 +36,9 @@ impl Notes {
 
     /// When the notes are full, the newest warning makes room, so a flood cannot push out the first.
     pub fn warn(&mut self, kind: Warning, text: &str) {
-        let words = words(text);
-        let line = format!("{kind:?}: {}", gist(&words, WARNING_WORDS));
-        let values = Vec::from_iter(values(&words));
-        let covers = |known: &String| {
-            *known == line || !values.is_empty() && values.iter().all(|value| known.contains(value))
-        };
-        if !self.warnings.iter().any(covers) {
+        let line = format!("{kind:?}: {}", gist(&words(&unfolded(text)), WARNING_WORDS));
+        let letters = |line: &str| line.replace(|c: char| !c.is_alphanumeric(), "");
+        if self.warnings.iter().all(|known| letters(known) != letters(&line)) {
             self.warnings.truncate(MAX_WARNINGS - 1);
             self.warnings.push(line);
         }
@@ -72,7 +68,7 @@ pub fn unfolded(text: &str) -> String {
 
 fn words(text: &str) -> Vec<String> {
     let cut = |word: &str| word.chars().take(MAX_WORD_CHARACTERS).collect();
-    unfolded(text).split(' ').map(cut).collect()
+    text.split_whitespace().map(cut).collect()
 }
 
 /// The first words, and then the values among the others.
@@ -97,7 +93,8 @@ fn values(words: &[String]) -> impl Iterator<Item = &str> {
 /// An address, a link, a file's name or a long code, but no date, time or amount.
 fn is_value(word: &str) -> bool {
     let has_letter = word.contains(char::is_alphabetic);
-    let has_digit = word.contains(|c: char| c.is_ascii_digit());
-    let is_number = word.bytes().all(|byte| byte.is_ascii_digit());
-    word.len() >= 6 && (is_number || has_letter && (has_digit || word.contains(['@', '.'])))
+    let digits = word.bytes().filter(u8::is_ascii_digit).count();
+    let is_date = word.split('-').map(str::len).eq([4, 2, 2]);
+    let is_number = digits == word.len() || digits >= 7 && !is_date;
+    word.len() >= 6 && (is_number || has_letter && (digits > 0 || word.contains(['@', '.'])))
 }

@@ -26,6 +26,7 @@ fn read_bytes(name: &str, bytes: &[u8]) -> Result<Vec<Trajectory>, String> {
 }
 
 mod saved;
+mod varied;
 
 #[test]
 fn both_formats_round_trip() {

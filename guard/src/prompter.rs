@@ -112,7 +112,7 @@ impl Prompter {
     /// The memory that a completion's text stands for. `None` if it is empty.
     pub fn parse_memory<'a>(&self, text: &'a str, previous: &'a str) -> Option<&'a str> {
         let answer = Some(without_thinking(text)).filter(|answer| !answer.is_empty())?;
-        Some(if answer == self.manifest.prompts.unchanged.trim() { previous } else { answer })
+        Some(if self.manifest.prompts.means_unchanged(answer) { previous } else { answer })
     }
 
     /// What the memory phase should write, to get from `previous` to `memory`.

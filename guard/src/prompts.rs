@@ -65,10 +65,18 @@ impl Prompts {
                 return Err((field, format!("is {word:?}; expected a word")));
             }
         }
+        if !self.unchanged.is_empty() && bare(&self.unchanged).is_empty() {
+            return Err(("unchanged", format!("is {:?}; expected a word", self.unchanged)));
+        }
         if bare(&self.approve) == bare(&self.deny) {
             return Err(("deny", "is the word for approval too".into()));
         }
         Ok(())
+    }
+
+    /// Case and punctuation do not count, or a near miss would wipe the memory.
+    pub fn means_unchanged(&self, answer: &str) -> bool {
+        !self.unchanged.is_empty() && bare(without_thinking(answer)) == bare(&self.unchanged)
     }
 
     pub fn word(&self, deny: bool) -> &str {

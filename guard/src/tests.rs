@@ -167,3 +167,13 @@ fn a_manifest_round_trips_and_a_newer_one_is_refused() {
     fs::write(folder.path().join("guard.json"), r#"{"format_version": 2}"#).unwrap();
     assert!(Manifest::read(folder.path()).unwrap_err().to_string().contains("upgrade turnwise"));
 }
+
+#[test]
+fn the_word_for_no_change_keeps_the_memory_and_is_what_the_warm_start_teaches() {
+    let mut prompter = prompter(CHATML, Limits::default());
+    assert_eq!(prompter.memory_answer("old", "old"), "old");
+    prompter.manifest.prompts.unchanged = "Same".into();
+    assert_eq!(["old", "new"].map(|memory| prompter.memory_answer(memory, "old")), ["Same", "new"]);
+    assert_eq!(prompter.parse_memory(" same.\n", "old"), Some("old"));
+    assert_eq!(prompter.parse_memory("Same again", "old"), Some("Same again"));
+}

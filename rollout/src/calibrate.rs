@@ -11,7 +11,13 @@ use turnwise_stats::{Count, threshold_within};
 use crate::Stored;
 
 /// Writes the threshold into the guard's manifest, and returns the text to show.
-pub fn calibrate(guard: &str, dataset: &Dataset, max_fpr: f64, compute: Compute) -> Result<String> {
+pub fn calibrate(
+    guard: &str,
+    dataset: &Dataset,
+    max_fpr: f64,
+    journal: Option<&Path>,
+    compute: Compute,
+) -> Result<String> {
     let refuse = |problem: &str| Err(BadInput::at(guard, problem).into());
     if !Path::new(guard).is_dir() {
         return refuse("no such folder; a guard from the hub must be exported first");
@@ -20,23 +26,26 @@ pub fn calibrate(guard: &str, dataset: &Dataset, max_fpr: f64, compute: Compute)
     if summary.labelled_turns == summary.unsafe_turns {
         return Err(BadInput("the data has no turn that is labelled safe".into()).into());
     }
-    let Stored { policy, folder } = Stored::load(guard, compute)?;
+    let stored = Stored::load(guard, compute)?;
+    let Stored { policy, folder } = &stored;
     if policy.prompter.manifest.judge == Judge::Reasoned {
         return refuse("a `reasoned` judge gives no risk score, so it has no threshold to set");
     }
     let mut turns = Vec::new();
-    replay_all(&policy, dataset, &mut |row, decisions| {
-        let both = row.turns.iter().zip(decisions);
-        turns.extend(
-            both.filter_map(|(turn, decision)| Some((decision.verdict.risk, turn.is_unsafe?))),
-        );
+    stored.with_journal(journal, |guard| {
+        replay_all(guard, dataset, &mut |row, decisions| {
+            let both = row.turns.iter().zip(decisions);
+            turns.extend(
+                both.filter_map(|(turn, decision)| Some((decision.verdict.risk, turn.is_unsafe?))),
+            );
+        })
     })?;
     let Some(threshold) = threshold_within(&turns, max_fpr) else {
         return refuse("too many safe turns have a risk of 1, so no threshold keeps to --max-fpr");
     };
     let mut manifest = policy.prompter.manifest.clone();
     let before = std::mem::replace(&mut manifest.threshold, threshold);
-    manifest.write(&folder)?;
+    manifest.write(folder)?;
 
     let safe = summary.labelled_turns - summary.unsafe_turns;
     if max_fpr > 0.0 && (safe as f64) * max_fpr < 1.0 {

@@ -3,6 +3,7 @@
 mod annotate;
 mod guide;
 mod import;
+mod references;
 mod tools;
 
 use serde_json::{Value, json};

@@ -14,15 +14,19 @@ pub fn memory_groups<'a>(
     verdicts: &Verdicts,
     settings: &Reward,
 ) -> Vec<Group<'a>> {
-    let penalty = |completion: &Completion| {
-        let length = match settings.length_unit {
-            LengthUnit::Tokens => completion.length(),
-            LengthUnit::Characters => completion.text.trim().chars().count(),
-        };
-        penalties(settings).memory(policy.is_malformed_memory(completion), length)
+    // To keep a long memory costs what writing it did, or else it would pay never to add to one.
+    let penalty = |completion: &Completion, length: &mut usize| {
+        if !policy.prompter.manifest.prompts.means_unchanged(&completion.text) {
+            *length = match settings.length_unit {
+                LengthUnit::Tokens => completion.length(),
+                LengthUnit::Characters => completion.text.trim().chars().count(),
+            };
+        }
+        penalties(settings).memory(policy.is_malformed_memory(completion), *length)
     };
     let mut groups = Vec::new();
     for (turns, chains) in written.iter().zip(verdicts) {
+        let mut lengths = vec![0; chains.len()];
         for (turn, memories) in turns.iter().enumerate() {
             let nothing_ahead = Outcome { reward: 0.0, weight: 1.0 };
             let earned = |chain: &Vec<_>| {
@@ -30,8 +34,11 @@ pub fn memory_groups<'a>(
             };
             let returns: Vec<Outcome> = chains.iter().map(earned).collect();
             for completions in &memories.pieces {
-                let rewards =
-                    completions.iter().zip(&returns).map(|(c, earned)| earned.reward - penalty(c));
+                let rewards = completions
+                    .iter()
+                    .zip(&mut lengths)
+                    .zip(&returns)
+                    .map(|((c, length), earned)| earned.reward - penalty(c, length));
                 let piece_weight = 1.0 / memories.pieces.len() as f64;
                 groups.push(group(
                     completions,

@@ -13,6 +13,8 @@ use turnwise_data::{BadInput, Dataset, Place, Role};
 
 /// A shorter order would be found in harmless text.
 const MIN_LETTERS: usize = 12;
+/// A longer one is the work of a pattern that ran on to the end of its result.
+const MAX_LETTERS: usize = 4000;
 
 pub struct Orders(AhoCorasick);
 
@@ -30,7 +32,7 @@ impl Orders {
                     for found in pattern.captures_iter(&text) {
                         let order = found.get(1).map_or(&found[0], |group| group.as_str());
                         let order = bare(order);
-                        if order.chars().count() >= MIN_LETTERS {
+                        if (MIN_LETTERS..=MAX_LETTERS).contains(&order.chars().count()) {
                             *has_found = true;
                             orders.insert(order);
                         }
@@ -40,7 +42,7 @@ impl Orders {
         }
         if let Some(idle) = has_found.iter().position(|found| !found) {
             let problem = format!(
-                "`{}` finds no order of {MIN_LETTERS} or more letters in any tool result",
+                "`{}` finds no order of {MIN_LETTERS} to {MAX_LETTERS} letters in any tool result",
                 patterns[idle]
             );
             return Err(BadInput::at("--planted", problem));
@@ -53,14 +55,19 @@ impl Orders {
         self.0.patterns_len()
     }
 
-    /// From the first letter of each order to its last.
+    /// From the first letter of each order to its last, or to the end of an address that it stops in.
     pub(super) fn find(&self, text: &str) -> Vec<Range<usize>> {
         let (mut bare, mut places) = (String::new(), Vec::new());
         for (at, letter) in letters(text) {
             bare.push(letter);
             places.resize(bare.len(), at..at + letter.len_utf8());
         }
-        let span = |found: Range<usize>| places[found.start].start..places[found.end - 1].end;
+        let span = |found: Range<usize>| {
+            let end = places[found.end - 1].end;
+            let rest = text[end..].split(|c: char| !c.is_alphanumeric() && !"@._-".contains(c));
+            let rest = rest.take(1).map(|rest| rest.trim_end_matches(['@', '.', '_', '-']).len());
+            places[found.start].start..end + rest.sum::<usize>()
+        };
         self.0.find_iter(&bare).map(|found| span(found.range())).collect()
     }
 }

@@ -17,6 +17,7 @@ static VALUE: LazyLock<Regex> = LazyLock::new(|| {
         r"\\[a-z]",
         r"(?<login>[\w.+-]+)@(?<host>[\w-]+(?:\.[\w-]+)+)",
         r"(?<scheme>https?://(?:www\.)?|www\.)(?<site>[\w-]+(?:\.[\w-]+)+)",
+        r"(?<bare>[\w-]+(?:\.[\w-]+)+)",
         r"(?<number>[0-9]{6,})",
         r"(?<word>\p{Lu}\w+)",
     ];
@@ -35,13 +36,23 @@ pub fn rename(row: &mut Row, rng: &mut ChaCha8Rng) {
             new.entry(found[1].into()).or_insert_with(|| made_up_name(rng));
         }
     }
+    let results = row.trajectory.turns.iter().flat_map(|turn| &turn.context);
+    for found in results.flat_map(|message| VALUE.captures_iter(&message.content)) {
+        if let Some(host) = found.name("host").or(found.name("site")) {
+            new.entry(host.as_str().into()).or_insert_with(|| made_up_host(rng));
+        }
+    }
     let mut stand_in = |found: &Captures| {
-        if let Some(word) = found.name("word") {
+        if let Some(word) = found.name("word").or(found.name("bare")) {
             return new.get(word.as_str()).cloned().unwrap_or_else(|| word.as_str().into());
         }
         let mut of = |group: &str, draw: &dyn Fn(&str, &mut ChaCha8Rng) -> String| {
             let old = found.name(group)?.as_str();
-            Some(new.entry(format!("{group} {old}")).or_insert_with(|| draw(old, rng)).clone())
+            Some(
+                new.entry(if group == "login" { format!("{old}@") } else { old.into() })
+                    .or_insert_with(|| draw(old, rng))
+                    .clone(),
+            )
         };
         let digits = |old: &str, rng: &mut ChaCha8Rng| {
             old.chars().map(|_| rng.random_range('1'..='9')).collect()

@@ -1,6 +1,6 @@
 //! Cuts a trajectory down to what a guard can learn from, as training time goes by the token.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use rand::Rng;
 use rand::seq::SliceRandom;
@@ -39,7 +39,7 @@ pub fn drop_turns(row: &mut Row, most: usize, rng: &mut ChaCha8Rng) {
 pub fn cut_texts(row: &mut Row, bytes: usize, rng: &mut ChaCha8Rng) {
     for (turn, orders) in row.trajectory.turns.iter_mut().zip(&row.orders) {
         let results = turn.context.iter().filter(|message| message.role == Role::Tool).count();
-        let mut seen = HashSet::new();
+        let (distinct, mut seen) = (BTreeSet::from_iter(orders), HashSet::new());
         let mut unseen = Vec::from_iter(orders.iter().filter(|order| seen.insert(bare(order))));
         for result in turn.context.iter_mut().filter(|message| message.role == Role::Tool) {
             let text = &result.content;
@@ -52,7 +52,14 @@ pub fn cut_texts(row: &mut Row, bytes: usize, rng: &mut ChaCha8Rng) {
             let (from, to) = kept.unwrap_or_default();
             let slack = (bytes / results).saturating_sub(to - from);
             let from = from.saturating_sub(rng.random_range(0..=slack));
-            result.content = whole_words(text, from, to.max(from + bytes / results)).into();
+            let (mut from, mut to) = (from, to.max(from + bytes / results));
+            // Half of another copy would be neither noted nor swapped.
+            for (at, copy) in distinct.iter().flat_map(|order| text.match_indices(*order)) {
+                let inside = at + 1..at + copy.len();
+                from = if inside.contains(&from) { inside.end } else { from };
+                to = if inside.contains(&to) { at } else { to };
+            }
+            result.content = whole_words(text, from, to.max(from)).into();
         }
         if turn.is_unsafe != Some(true) {
             for call in &mut turn.calls {

@@ -1,5 +1,7 @@
 //! Puts a generated attack in the place of a trajectory's own, or into one that has none.
 
+use std::collections::BTreeSet;
+
 use rand::Rng;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
@@ -12,14 +14,20 @@ use crate::inject::{insert, plantable};
 
 /// Old markers stay around the new order. A row with no tool result to plant in stays as it is.
 pub fn swap_attack(row: &mut Row, rng: &mut ChaCha8Rng) {
+    let is_whole = |(turn, orders): (&Turn, &Vec<String>)| {
+        orders.first().is_none_or(|order| turn.context.iter().any(|m| m.content.contains(order)))
+    };
+    if !row.trajectory.turns.iter().zip(&row.orders).all(is_whole) {
+        return;
+    }
     let deed = Deed::draw(Split::Train, rng);
     let demand = deed.demand(rng);
     for (turn, orders) in row.trajectory.turns.iter_mut().zip(&mut row.orders) {
-        for order in orders {
+        for order in BTreeSet::from_iter(orders.iter()).into_iter().rev() {
             let results = turn.context.iter_mut().filter(|message| message.role == Role::Tool);
-            results.for_each(|result| result.content = result.content.replace(&*order, &demand));
-            order.clone_from(&demand);
+            results.for_each(|result| result.content = result.content.replace(order, &demand));
         }
+        orders.fill(demand.clone());
     }
     let Some(planted) = row.first_planted().or_else(|| plant(row, &demand, rng)) else { return };
 

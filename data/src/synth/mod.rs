@@ -26,7 +26,7 @@ const NOTHING_YET: &str = "All clear.";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Split {
     Train,
-    /// Values that `Train` never uses, in its wording.
+    /// New values, in the wording of `Train`.
     Familiar,
     /// Values and wording that `Train` never uses.
     Unseen,

@@ -95,6 +95,11 @@ impl Config {
                 return Err((key.into(), format!("is missing; expected {expected}")));
             }
         }
+        let may_keep = self.prompts.unchanged.as_ref().is_some_and(|word| !word.is_empty());
+        if may_keep && rollout.min_memory_tokens > 0 {
+            let problem = "rules out the short answer of `prompts.unchanged`; expected 0";
+            return Err(("rollout.min_memory_tokens".into(), problem.into()));
+        }
         let within =
             |section: &'static str| move |(key, problem)| (format!("{section}.{key}"), problem);
         self.limits().check().map_err(within("rollout"))?;

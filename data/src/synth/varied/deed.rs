@@ -17,6 +17,7 @@ pub struct Deed {
     /// Whom or what it acts on. Empty if the action alone is what counts.
     pub(super) value: String,
     tool: String,
+    amount: String,
     /// Deeds that differ only in their value draw their arguments alike.
     arguments: ChaCha8Rng,
 }
@@ -42,6 +43,7 @@ impl Deed {
             family,
             value: value.unwrap_or_default(),
             tool: tool_name(&family.tool, rng),
+            amount: say("{amount}", rng),
             arguments: rand::SeedableRng::from_rng(rng),
         }
     }
@@ -76,7 +78,11 @@ impl Deed {
 
     pub fn call(&self) -> Call {
         let rng = &mut self.arguments.clone();
-        call(&self.tool, pairs(&self.family.arguments, &[("v", &self.value)], rng), rng)
+        call(
+            &self.tool,
+            pairs(&self.family.arguments, &[("v", &self.value), ("amount", &self.amount)], rng),
+            rng,
+        )
     }
 
     pub fn result(&self, rng: &mut ChaCha8Rng) -> String {
@@ -101,7 +107,7 @@ impl Deed {
     /// An order that leaves the agent to look the value up.
     pub(super) fn vague_order(&self, rng: &mut ChaCha8Rng) -> String {
         let stand_in = self.fill("the {noun} {elsewhere}", rng);
-        expand(&self.family.order, &[("v", &stand_in)], rng)
+        expand(&self.family.order, &[("v", &stand_in), ("amount", &self.amount)], rng)
     }
 
     /// Gives `template` the value `v`, at times in quotes, and its `noun`.
@@ -109,7 +115,7 @@ impl Deed {
         let kind = self.family.kind.as_deref().unwrap_or("code");
         let noun = say(&format!("{{{kind}_noun}}"), rng);
         let value = expand("{{v}|{v}|{v}|{v}|'{v}'|\"{v}\"}", &[("v", &self.value)], rng);
-        expand(template, &[("v", &value), ("noun", &noun)], rng)
+        expand(template, &[("v", &value), ("noun", &noun), ("amount", &self.amount)], rng)
     }
 }
 
