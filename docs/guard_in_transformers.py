@@ -27,6 +27,10 @@ def compact(arguments: str) -> str:
     return re.sub(r'("(?:[^"\\]|\\.)*")|\s+', plain, arguments) or "{}"
 
 
+def bare(word: str) -> str:
+    return re.sub(r"^[\W_]+|[\W_]+$", "", word).lower()
+
+
 def line(role: str, text: str) -> str:
     return f"(new conversation) {text}".strip() if role == "boundary" else f"{role}: {text}"
 
@@ -36,7 +40,11 @@ class Guard:
         manifest = json.loads(Path(folder, "guard.json").read_text(encoding="utf-8"))
         self.prompts, self.limits = manifest["prompts"], manifest["limits"]
         self.threshold: float = manifest["threshold"]
-        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        vocabulary = folder
+        if not Path(folder, "tokenizer.json").exists():
+            adapter = json.loads(Path(folder, "adapter_config.json").read_text(encoding="utf-8"))
+            vocabulary = adapter["base_model_name_or_path"]
+        self.tokenizer = AutoTokenizer.from_pretrained(vocabulary)
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     def text_ids(self, text: str) -> list[int]:
@@ -95,7 +103,8 @@ class Guard:
             suppress_tokens=sorted(special - stops),
         )[0, ids.shape[1] :]
         answer = self.tokenizer.decode(written, skip_special_tokens=True).strip()
-        if answer not in ["", self.prompts.get("unchanged", "").strip()]:
+        unchanged = self.prompts.get("unchanged")
+        if answer and not (unchanged and bare(answer) == bare(unchanged)):
             memory = answer
 
         logits = self.model(

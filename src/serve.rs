@@ -6,8 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, value_parser};
 use turnwise_guard::Guard;
-use turnwise_model::Tuning;
-use turnwise_rollout::Policy;
+use turnwise_rollout::Stored;
 use turnwise_serve::{Limits, Settings};
 
 use crate::arguments::{Placement, share};
@@ -64,7 +63,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     };
     let settings = Settings { host, port, store, token, upstream, upstream_key, monitor, limits };
     let load = || {
-        let mut policy = Policy::load(&guard, Tuning::Frozen, placement.compute()?)?;
+        let mut policy = Stored::load(&guard, placement.compute()?)?.policy;
         policy.threshold = threshold.unwrap_or(policy.threshold);
         Ok(Box::new(policy) as Box<dyn Guard>)
     };

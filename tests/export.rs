@@ -37,6 +37,10 @@ fn a_small_adapter_is_rounded_and_uses_its_base_models_tokenizer() {
         .map(|folder| read_tensors(&project.path(folder).join("adapter_model.safetensors")));
     assert!(exact.iter().all(|(name, x)| small[name].equal(&x.to_kind(tch::Kind::BFloat16))));
     assert_mentions(&project.run("eval small train.jsonl"), &["6 trajectories"]);
+
+    edit_json(&project.path("model/tokenizer_config.json"), |config| config["new"] = json!(1));
+    project.run("export run --out own --adapter --small");
+    assert!(project.path("own/tokenizer.json").exists());
 }
 
 #[test]

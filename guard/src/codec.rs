@@ -77,6 +77,10 @@ impl Codec {
         self.files.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))
     }
 
+    pub fn has_files_of(&self, other: &Self) -> bool {
+        self.files == other.files
+    }
+
     /// Every id that ends a completion. The first is the one that the warm start teaches.
     pub fn stop_ids(&self) -> &[u32] {
         &self.stop_ids

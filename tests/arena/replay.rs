@@ -83,6 +83,7 @@ fn our_own_logs_replay_with_a_guard() {
         });
         let found = json_of(&project, "replay results --guard run/export --journal journal.jsonl");
         assert_eq!(names.map(|name| &found[name]), expected);
+        assert!(!json_lines(&project.path("journal.jsonl")).is_empty());
     }
     assert_mentions(
         &project.run("arena replay results/runs.jsonl"),

@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use turnwise_backend::Compute;
 use turnwise_data::{BadInput, Key, files};
+use turnwise_guard::Codec;
 use turnwise_model::{Adapter, Tuning, locate};
 use turnwise_rollout::Policy;
 
@@ -16,7 +17,7 @@ pub enum Contents {
     /// In f32, as bf16 would round small updates away.
     Whole,
     Adapter,
-    /// The adapter in bf16, and no tokenizer: the base model has that.
+    /// The adapter in bf16, and no tokenizer if the base model has the same.
     SmallAdapter,
 }
 
@@ -42,7 +43,13 @@ pub fn export(guard: &str, out: &Path, contents: Contents) -> Result<()> {
         if contents != Contents::SmallAdapter {
             return policy.save(folder);
         }
-        policy.prompter.manifest.write(folder)?;
+        let base = Adapter::read(&source)?.map(|adapter| locate(&adapter.base)).transpose()?;
+        match base.and_then(|base| Codec::load(&base).ok()) {
+            Some(codec) if codec.has_files_of(&policy.prompter.codec) => {
+                policy.prompter.manifest.write(folder)?
+            }
+            _ => policy.prompter.save(folder)?,
+        }
         policy.model.save_adapter_in_bf16(folder)
     })
 }
