@@ -99,6 +99,8 @@ impl Arena<'_> {
         let bar = ProgressBar::new(jobs.len() as u64)
             .with_style(style)
             .with_position(store.done.len() as u64);
+        // Or else the estimate counts what was done before as done just now.
+        bar.tick();
         bar.reset_eta();
         jobs.retain(|job| !store.done.contains(&job.id));
         let (waiting, stop) = (Mutex::new(jobs.iter()), AtomicBool::new(false));

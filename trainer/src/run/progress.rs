@@ -16,6 +16,8 @@ impl Progress {
         let bar = ProgressBar::new(steps as u64).with_style(style).with_finish(finish);
         let bar =
             bar.with_prefix(stage.to_string()).with_message("starting").with_position(done as u64);
+        // Or else the estimate counts what was done before as done just now.
+        bar.tick();
         bar.reset_eta();
         Ok(Self(bar))
     }
