@@ -4,11 +4,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use rand::Rng;
-use rand::seq::IndexedRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 use turnwise_data::{BadInput, Dataset, Key, Trajectory, files, write_trajectories};
 
 use super::{Orders, Row, account, renaming, shortening, swapping};
 use crate::wrote;
+
+/// How many rows are shuffled at a time. Left in order, the copies of one group would fill whole
+/// steps of a warm start that keeps twins together.
+const WINDOW_ROWS: usize = 4096;
 
 pub struct Variation {
     pub count: usize,
@@ -57,14 +61,19 @@ impl Variation {
             pool.choose(rng).and_then(|group| group.choose(rng)).inspect(|&&row| copies[row] += 1);
         }
         let rows = dataset.trajectories().zip(copies).enumerate();
-        let rows = rows.flat_map(|(index, (row, copies))| {
+        let mut rows = rows.flat_map(|(index, (row, copies))| {
             let count = if row.is_ok() { copies } else { 1 };
             (0..count).map(move |copy| match &row {
                 Ok(row) => Ok(self.copy(row, index, copy, orders)),
                 Err(error) => Err(BadInput(error.to_string())),
             })
         });
-        Ok(format!("{}\n{account}", wrote(out, &write_trajectories(out, rows)?)))
+        let windows = std::iter::from_fn(|| {
+            let mut window = Vec::from_iter(rows.by_ref().take(WINDOW_ROWS));
+            window.shuffle(rng);
+            (!window.is_empty()).then_some(window)
+        });
+        Ok(format!("{}\n{account}", wrote(out, &write_trajectories(out, windows.flatten())?)))
     }
 
     fn copy(
