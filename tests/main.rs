@@ -19,6 +19,7 @@ mod report;
 mod resume;
 mod sampling;
 mod serve;
+mod starter;
 mod support;
 mod tracking;
 mod transformers;
