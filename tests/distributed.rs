@@ -105,7 +105,12 @@ fn trajectories_are_shared_out_by_their_tokens() {
 fn a_checkpoint_of_three_ranks_resumes_on_two_and_the_run_is_that_of_one() {
     for judge in ["verdict", "reasoned"] {
         let project = Project::new();
-        let train = format!("{TRAIN} --set rollout.judge={judge} --set rollout.max_judge_tokens=4");
+        // The entropy bonus gives every weight a gradient. Where nearly all groups tie, many have
+        // only rounding noise, which Adam scales up to a real step.
+        let train = format!(
+            "{TRAIN} --set rollout.judge={judge} --set rollout.max_judge_tokens=4 \
+             --set loss.entropy=0.1"
+        );
         project.run(&format!("{train} --set train.steps=3 --set output=whole"));
         // A step has two trajectories, so one of the three ranks has nothing to do.
         project.run_ranks(3, &format!("{train} --set train.steps=1"));
