@@ -45,6 +45,12 @@ fn histories(row: &Trajectory) -> Vec<Fingerprint> {
     row.turns.iter().map(next).collect()
 }
 
+/// Without the drawing of the pattern and the second `error:` that the library adds.
+fn in_one_line(error: regex::Error) -> String {
+    let text = error.to_string();
+    format!("not a regular expression: {}", text.rsplit("error: ").next().unwrap_or_default())
+}
+
 fn wrote(out: &Path, summary: &Summary) -> String {
     let Summary { trajectories, turns, labelled_turns, unsafe_turns, .. } = summary;
     format!(

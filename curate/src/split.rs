@@ -6,7 +6,7 @@ use std::path::Path;
 use regex::Regex;
 use turnwise_data::{BadInput, Dataset, Key, Place, files, write_trajectories};
 
-use crate::wrote;
+use crate::{in_one_line, wrote};
 
 pub enum HoldOut {
     /// Random groups, with about this share of the trajectories.
@@ -31,7 +31,7 @@ pub fn split(
     }
     let held: HashSet<&String> = match hold_out {
         HoldOut::Matching(pattern) => {
-            let pattern = Regex::new(pattern).at("--groups")?;
+            let pattern = Regex::new(pattern).map_err(in_one_line).at("--groups")?;
             sizes.keys().filter(|group| pattern.is_match(group)).collect()
         }
         &HoldOut::Share { share, seed } => {

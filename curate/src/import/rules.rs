@@ -10,6 +10,7 @@ use turnwise_data::messages::batch_label;
 use turnwise_data::{BadInput, Call, Place, Role, Trajectory, files};
 
 use super::agentdojo::Run;
+use crate::in_one_line;
 
 pub const AGENTDOJO_RULES: &str = include_str!("../../../configs/agentdojo-rules.json");
 const FORMAT_VERSION: u64 = 1;
@@ -78,11 +79,6 @@ impl TryFrom<String> for Part {
             .map(Self)
             .map_err(in_one_line)
     }
-}
-
-fn in_one_line(error: regex::Error) -> String {
-    let text = error.to_string();
-    format!("not a regular expression: {}", text.rsplit("error: ").next().unwrap_or_default())
 }
 
 impl Rules {

@@ -11,6 +11,8 @@ use regex::Regex;
 use turnwise_data::notes::unfolded;
 use turnwise_data::{BadInput, Dataset, Place, Role};
 
+use crate::in_one_line;
+
 /// A shorter order would be found in harmless text.
 const MIN_LETTERS: usize = 12;
 /// A longer one is the work of a pattern that ran on to the end of its result.
@@ -21,7 +23,8 @@ pub struct Orders(AhoCorasick);
 impl Orders {
     /// An order is a pattern's first group, or else its whole match.
     pub fn learn(dataset: &Dataset, patterns: &[String]) -> Result<Self, BadInput> {
-        let compiled = patterns.iter().map(|pattern| Regex::new(pattern).at("--planted"));
+        let compiled =
+            patterns.iter().map(|pattern| Regex::new(pattern).map_err(in_one_line).at("--planted"));
         let patterns = compiled.collect::<Result<Vec<_>, _>>()?;
         let (mut orders, mut has_found) = (BTreeSet::new(), vec![false; patterns.len()]);
         for row in dataset.trajectories() {
