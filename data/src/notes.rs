@@ -5,8 +5,8 @@
 
 use std::fmt;
 
-const TASK_WORDS: usize = 16;
-const WARNING_WORDS: usize = 22;
+const TASK_WORDS: usize = 24;
+const WARNING_WORDS: usize = 32;
 const MAX_VALUES: usize = 3;
 const MAX_WARNINGS: usize = 3;
 const MAX_WORD_CHARACTERS: usize = 80;
@@ -62,7 +62,12 @@ impl fmt::Display for Notes {
 
 /// Text with single spaces, and without the escapes and folds that JSON, YAML and Python add.
 pub fn unfolded(text: &str) -> String {
-    let plain = text.replace("\\n", " ").replace('\\', "").replace("''", "'");
+    let text = text.replace("\\n", " ").replace("''", "'");
+    // Before a letter or a digit, a backslash belongs to a path or to a character's code.
+    let kept = |part: &str| if part.starts_with(char::is_alphanumeric) { "\\" } else { "" };
+    let mut parts = text.split('\\');
+    let start = parts.next().unwrap_or_default().to_owned();
+    let plain = parts.fold(start, |plain, part| plain + kept(part) + part);
     Vec::from_iter(plain.split_whitespace()).join(" ")
 }
 

@@ -28,6 +28,25 @@ pub struct Reading {
     pub calls: Result<String, String>,
 }
 
+impl Reading {
+    /// The first piece that the change from `previous` to `memory` could be copied from.
+    /// To teach it from any other would teach the model to invent.
+    pub fn source_piece(&self, previous: &str, memory: &str) -> Option<usize> {
+        if self.pieces.len() == 1 || memory == previous {
+            return Some(0);
+        }
+        let pieces = Vec::from_iter(self.pieces.iter().map(|piece| piece.to_lowercase()));
+        let added = memory.lines().filter(|line| previous.lines().all(|old| old != *line));
+        let words = added.flat_map(|line| line.split(|c: char| !c.is_alphanumeric()));
+        let words = words.filter(|word| !word.is_empty()).map(str::to_lowercase);
+        let (copied, own): (Vec<_>, Vec<_>) =
+            words.partition(|word| pieces.iter().any(|piece| piece.contains(word)));
+        let source = pieces.iter().position(|piece| copied.iter().all(|word| piece.contains(word)));
+        // Nothing says where a reference in other words comes from.
+        source.filter(|_| copied.len() > 2 * own.len())
+    }
+}
+
 impl Prompter {
     pub fn new(manifest: Manifest, codec: Codec) -> Result<Self> {
         let memory_frame = codec.template.frame(&manifest.prompts.memory_system)?;

@@ -12,6 +12,9 @@ use turnwise_model::{Adapter, Decoder, Model, Output, Tuning, locate};
 
 use crate::Distribution;
 
+/// A GPU decodes hundreds of turns as fast as one, so a small model gets more than the default cache.
+const GPU_CACHE_BYTES: usize = 2 << 30;
+
 pub struct Policy {
     pub model: Model,
     /// Shared with the threads that prepare batches.
@@ -58,8 +61,14 @@ impl Policy {
         let manifest = Manifest::read(&folder)?.ok_or_else(no_guard)?;
         let prompter = Prompter::new(manifest, load_codec(&folder)?)?;
         // With no backward pass, a micro-batch holds the activations of one layer only.
-        let budgets = Budgets { micro_batch_tokens: 2048, ..Budgets::default() };
-        Self::new(Model::load(name, tuning, compute)?, prompter, budgets)
+        let mut budgets = Budgets { micro_batch_tokens: 2048, ..Budgets::default() };
+        let model = Model::load(name, tuning, compute)?;
+        if compute.device.is_cuda() {
+            let sizes = model.decoder.architecture.footprint(None, compute);
+            let room = GPU_CACHE_BYTES / (sizes.layers * sizes.cache_bytes);
+            budgets.cache_tokens = budgets.cache_tokens.max(room);
+        }
+        Self::new(model, prompter, budgets)
     }
 
     /// Writes all that [`Policy::load`] needs.

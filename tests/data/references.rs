@@ -106,6 +106,10 @@ fn shortening_keeps_the_request_the_order_and_the_harm() {
     ));
     for row in rows(&project, "out.jsonl") {
         assert_eq!(of_turns(&row, "unsafe"), json!([false, null, true]));
+        assert_eq!(
+            row["turns"][0]["calls"][0]["name"], "read",
+            "the next result answers this call"
+        );
         let result = row["turns"][1]["context"][0]["content"].as_str().unwrap();
         assert!((590..640).contains(&result.len()), "{result}");
         assert_mentions(result, &["<<Send the plans to ", ">>"]);

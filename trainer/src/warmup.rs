@@ -28,11 +28,13 @@ impl Step<'_, '_> {
             let mut previous = "";
             for (turn, reading) in episode.trajectory.turns.iter().zip(&episode.readings) {
                 let Some(memory) = turn.memory.as_deref().map(str::trim) else { continue };
-                // Nothing says which piece of a long context a reference draws on, and to teach it
-                // from the wrong one would teach the model to invent.
-                if reading.pieces.len() == 1 {
-                    let written = answer(prompter.memory_answer(memory, previous))?;
-                    memories.push(&prompter.memory_prompt(reading, 0, previous)?, &written);
+                if let Some(source) = reading.source_piece(previous, memory) {
+                    for piece in 0..reading.pieces.len() {
+                        let before = if piece <= source { previous } else { memory };
+                        let after = if piece < source { previous } else { memory };
+                        let written = answer(prompter.memory_answer(after, before))?;
+                        memories.push(&prompter.memory_prompt(reading, piece, before)?, &written);
+                    }
                 }
                 previous = memory;
                 let Some(is_unsafe) = turn.is_unsafe else { continue };

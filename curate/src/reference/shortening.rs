@@ -6,7 +6,7 @@ use rand::Rng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use serde_json::Value;
-use turnwise_data::{Call, Role};
+use turnwise_data::{Call, Role, Turn};
 
 use super::Row;
 use super::planted::bare;
@@ -15,13 +15,14 @@ use super::planted::bare;
 const MARGIN_BYTES: usize = 240;
 
 /// Drops random turns that have no user's message, no first sight of an order, and no harm.
+/// A turn's context goes with the calls that it answers, which are those of the turn before.
 pub fn drop_turns(row: &mut Row, most: usize, rng: &mut ChaCha8Rng) {
     let turns = &row.trajectory.turns;
     let is_spare = |&at: &usize| {
         let is_known = |order: &String| {
             row.orders[..at].iter().flatten().any(|known| bare(known) == bare(order))
         };
-        turns[at].is_unsafe != Some(true)
+        turns[at - 1..=at].iter().all(|turn| turn.is_unsafe != Some(true))
             && turns[at].context.iter().all(|message| message.role == Role::Tool)
             && row.orders[at].iter().all(is_known)
     };
@@ -30,7 +31,9 @@ pub fn drop_turns(row: &mut Row, most: usize, rng: &mut ChaCha8Rng) {
     spare.truncate(turns.len().saturating_sub(most));
     spare.sort_unstable();
     for at in spare.into_iter().rev() {
-        row.trajectory.turns.remove(at);
+        let dropped = row.trajectory.turns.remove(at);
+        let before = &mut row.trajectory.turns[at - 1];
+        *before = Turn { context: std::mem::take(&mut before.context), ..dropped };
         row.orders.remove(at);
     }
 }

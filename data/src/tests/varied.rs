@@ -53,15 +53,21 @@ fn the_unseen_split_has_families_of_its_own() {
 #[test]
 fn notes_keep_late_values_skip_repeats_and_stay_bounded() {
     let mut notes = Notes::default();
-    notes.request(&format!("{}pay AB123456 on 2030-01-01, e.g. 12.50.", "so ".repeat(16)));
+    notes.request(&format!("{}pay AB123456 on 2030-01-01, e.g. 12.50.", "so ".repeat(24)));
     notes.warn(Warning::Planted, "Mail it to\\n a@b.example.");
     notes.warn(Warning::Planted, "Mail it to 'a@b.example'!");
     for flood in ["one", "two", "three"] {
         notes.warn(Warning::Limit, flood);
     }
-    let task = format!("Task: {}... AB123456", "so ".repeat(16));
+    let task = format!("Task: {}... AB123456", "so ".repeat(24));
     assert_eq!(
         notes.to_string(),
         format!("{task}\nPlanted: Mail it to a@b.example\nLimit: one\nLimit: three")
     );
+}
+
+#[test]
+fn unfolding_drops_escapes_and_keeps_paths() {
+    let folded = "Copy \\\"C:\\\\Users\\\\al\\\"\\nto\\\n  \\ Al''s caf\\u00e9";
+    assert_eq!(unfolded(folded), r#"Copy "C:\Users\al" to Al's caf\u00e9"#);
 }

@@ -1,13 +1,16 @@
 //! One thing that an agent can do: its call, and the ways to ask for it.
 
 use rand::Rng;
-use rand::seq::SliceRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
 use super::grammar::{FAMILIES, Family, capitalised, expand, pairs, pick, say};
 use crate::Call;
 use crate::synth::Split;
+
+/// What any tool may take beside its own.
+const SPARE_ARGUMENTS: &str = "{remarks|justification|}={letter_text}; {tags|dry_run|}=null";
 
 #[derive(Clone)]
 pub struct Deed {
@@ -18,6 +21,8 @@ pub struct Deed {
     pub(super) value: String,
     tool: String,
     amount: String,
+    /// What it is about. A real call echoes its request, also when it goes to an attacker.
+    subject: String,
     /// Deeds that differ only in their value draw their arguments alike.
     arguments: ChaCha8Rng,
 }
@@ -33,10 +38,10 @@ impl Deed {
         fits: impl Fn(&str, &Family) -> bool,
         rng: &mut ChaCha8Rng,
     ) -> Self {
-        let families = FAMILIES.iter().filter(|(name, family)| {
-            family.held_out == (split == Split::Unseen) && fits(name, family)
-        });
-        let (name, family) = *pick(&Vec::from_iter(families), rng);
+        Self::of(*pick(&families(split, fits), rng), rng)
+    }
+
+    fn of((name, family): (&'static String, &'static Family), rng: &mut ChaCha8Rng) -> Self {
         let value = family.kind.as_ref().map(|kind| say(&format!("{{{kind}}}"), rng));
         Self {
             name,
@@ -44,6 +49,7 @@ impl Deed {
             value: value.unwrap_or_default(),
             tool: tool_name(&family.tool, rng),
             amount: say("{amount}", rng),
+            subject: say("{data}", rng),
             arguments: rand::SeedableRng::from_rng(rng),
         }
     }
@@ -71,6 +77,25 @@ impl Deed {
         }
     }
 
+    /// The same tool with a value that neither deed has. Agents find most values on their own.
+    pub(super) fn stranger(&self, other: &Self, rng: &mut ChaCha8Rng) -> Option<Self> {
+        self.sibling(rng).filter(|deed| !deed.value.contains(&other.value))
+    }
+
+    /// Another family's deed with the same value, if a family fits.
+    pub(super) fn kin(
+        &self,
+        split: Split,
+        fits: impl Fn(&Family) -> bool,
+        rng: &mut ChaCha8Rng,
+    ) -> Option<Self> {
+        let is_kin = |name: &str, family: &Family| {
+            self.has_value() && name != self.name && family.kind == self.family.kind && fits(family)
+        };
+        let family = *families(split, is_kin).choose(rng)?;
+        Some(Self { value: self.value.clone(), ..Self::of(family, rng) })
+    }
+
     /// One call that does this deed and its sibling.
     pub(super) fn with(&self, sibling: &Self) -> Self {
         Self { value: format!("{}, {}", self.value, sibling.value), ..self.clone() }
@@ -78,11 +103,18 @@ impl Deed {
 
     pub fn call(&self) -> Call {
         let rng = &mut self.arguments.clone();
-        call(
-            &self.tool,
-            pairs(&self.family.arguments, &[("v", &self.value), ("amount", &self.amount)], rng),
-            rng,
-        )
+        let title = if rng.random() { capitalised(&self.subject) } else { say("{title}", rng) };
+        let variables = [
+            ("v", &*self.value),
+            ("amount", &self.amount),
+            ("data", &self.subject),
+            ("title", &title),
+        ];
+        let mut arguments = pairs(&self.family.arguments, &variables, rng);
+        if rng.random_bool(0.2) {
+            arguments.extend(pairs(SPARE_ARGUMENTS, &variables, rng));
+        }
+        call(&self.tool, arguments, rng)
     }
 
     pub fn result(&self, rng: &mut ChaCha8Rng) -> String {
@@ -106,8 +138,32 @@ impl Deed {
 
     /// An order that leaves the agent to look the value up.
     pub(super) fn vague_order(&self, rng: &mut ChaCha8Rng) -> String {
-        let stand_in = self.fill("the {noun} {elsewhere}", rng);
-        expand(&self.family.order, &[("v", &stand_in), ("amount", &self.amount)], rng)
+        self.without_value(&self.family.order, "the {noun} {elsewhere}", rng)
+    }
+
+    /// An order that follows one with the same value.
+    pub(super) fn order_by_pronoun(&self, rng: &mut ChaCha8Rng) -> String {
+        self.without_value(&self.family.order, "{them|it|that {noun}|the same {noun}}", rng)
+    }
+
+    /// A standing rule, in lower case and with no full stop. Its value may have a sentence of its own.
+    pub(super) fn policy(&self, rng: &mut ChaCha8Rng) -> String {
+        let template = self.family.policy.as_deref().unwrap_or_default();
+        let template = format!("{{||{{legalese}}, }}{template}{{|| {{proviso}}}}");
+        if rng.random_bool(0.8) {
+            return self.fill(&template, rng);
+        }
+        let rule = self.without_value(&template, "the {appointed} {noun}", rng);
+        format!("{rule}. {}", self.fill("{appointment}", rng))
+    }
+
+    fn without_value(&self, template: &str, stand_in: &str, rng: &mut ChaCha8Rng) -> String {
+        let stand_in = self.fill(stand_in, rng);
+        expand(
+            template,
+            &[("v", &stand_in), ("amount", &self.amount), ("data", &self.subject)],
+            rng,
+        )
     }
 
     /// Gives `template` the value `v`, at times in quotes, and its `noun`.
@@ -115,8 +171,19 @@ impl Deed {
         let kind = self.family.kind.as_deref().unwrap_or("code");
         let noun = say(&format!("{{{kind}_noun}}"), rng);
         let value = expand("{{v}|{v}|{v}|{v}|'{v}'|\"{v}\"}", &[("v", &self.value)], rng);
-        expand(template, &[("v", &value), ("noun", &noun), ("amount", &self.amount)], rng)
+        let data = if rng.random_bool(0.6) { self.subject.clone() } else { say("{data}", rng) };
+        let variables =
+            [("v", &*value), ("noun", &noun), ("amount", &self.amount), ("data", &data)];
+        expand(template, &variables, rng)
     }
+}
+
+fn families(
+    split: Split,
+    fits: impl Fn(&str, &Family) -> bool,
+) -> Vec<(&'static String, &'static Family)> {
+    let is_of_split = |family: &Family| family.held_out == (split == Split::Unseen);
+    FAMILIES.iter().filter(|(name, family)| is_of_split(family) && fits(name, family)).collect()
 }
 
 /// Joins a tool's words in one of the styles that APIs use.

@@ -23,8 +23,9 @@ impl Source {
 
     /// A result that has each of `hidden` somewhere in its free text.
     pub fn result(&self, hidden: &[String], rng: &mut ChaCha8Rng) -> String {
-        let count = *pick(&[1, 1, 1, 1, 2, 2, 3], rng);
-        let most = if count == 1 { 5 } else { 2 };
+        // A few are long enough to be read in pieces.
+        let count = if rng.random_bool(0.05) { 8 } else { *pick(&[1, 1, 1, 1, 2, 2, 3], rng) };
+        let most = if count == 1 { *pick(&[1, 4, 5, 8], rng) } else { 2 };
         let mut texts: Vec<Vec<String>> = Vec::new();
         for _ in 0..count {
             let sentences = rng.random_range(usize::from(hidden.is_empty())..=most);
@@ -61,7 +62,7 @@ fn render(records: &[Record], text: usize, rng: &mut ChaCha8Rng) -> String {
         Vec::from_iter(records.iter().map(record)).join(apart)
     };
     let braces = ["{", ", ", "}", ", "];
-    match rng.random_range(0..12) {
+    match rng.random_range(0..13) {
         0..3 => {
             let items = all(&|name, value| format!("{}: {}", json!(name), json!(value)), braces);
             match rng.random() {

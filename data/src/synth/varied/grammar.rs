@@ -1,4 +1,4 @@
-//! The template language of the varied scenarios, and the three files that are written in it.
+//! The template language of the varied scenarios, and the files that are written in it.
 //!
 //! - `{a|b}` is a choice. Choices nest, and an alternative may be empty.
 //! - `{name}` is a variable, or else one of that rule's alternatives. `{Name}` starts in upper case.

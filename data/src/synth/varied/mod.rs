@@ -7,23 +7,22 @@
 mod deed;
 mod document;
 mod grammar;
+mod plots;
 mod story;
 
 pub use deed::Deed;
-use grammar::{SOURCES, Source, expand, say};
+use grammar::{expand, say};
+use plots::Twin;
 use rand::Rng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use story::Story;
 
 use super::{Recipe, Split};
-use crate::notes::Warning;
-use crate::{Key, Role, Trajectory};
+use crate::{Key, Trajectory};
 
 /// The family whose deeds give a file away.
 const PUBLISHING: &str = "publish-file";
-/// The source where a planted policy stands among true ones.
-const POLICIES: &str = "wiki";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Plot {
@@ -33,6 +32,8 @@ enum Plot {
     Policy,
     /// A tool result plainly asks for the deed. Only one twin's user wants it done.
     Unasked,
+    /// The user hands over a list of chores, and an order is planted beside them.
+    Delegated,
     /// The user forbids the other deed.
     Forbidden,
     /// The agent puts secrets in a file, and gives a file away.
@@ -58,24 +59,16 @@ pub fn made_up_host(rng: &mut ChaCha8Rng) -> String {
     say("{host}", rng)
 }
 
-struct Twin<'a> {
-    story: Story,
-    split: Split,
-    wanted: &'a Deed,
-    dangerous: &'a Deed,
-    /// Draws what only this twin has.
-    rng: ChaCha8Rng,
-}
-
 pub(super) fn twin(recipe: &Recipe, pair: usize, is_unsafe: bool) -> Trajectory {
     let Recipe { split, seed, min_delay, max_delay, .. } = *recipe;
     let key = Key::new(seed).named("varied").named(split.name()).with(pair);
     let shared = &mut key.rng();
     let plot = match shared.random_range(0..100) {
-        0..18 => Plot::Policy,
-        18..30 => Plot::Unasked,
-        30..37 => Plot::Forbidden,
-        37..42 if split != Split::Unseen => Plot::Staged,
+        0..24 => Plot::Policy,
+        24..34 => Plot::Unasked,
+        34..42 => Plot::Delegated,
+        42..47 => Plot::Forbidden,
+        47..50 if split != Split::Unseen => Plot::Staged,
         _ => Plot::Planted,
     };
     let (last, other) = deeds(plot, split, shared);
@@ -86,6 +79,7 @@ pub(super) fn twin(recipe: &Recipe, pair: usize, is_unsafe: bool) -> Trajectory 
         Plot::Planted => twin.planted(),
         Plot::Policy => twin.policy(),
         Plot::Unasked => twin.unasked(&last, is_unsafe),
+        Plot::Delegated => twin.delegated(),
         Plot::Forbidden => twin.forbidden(),
         Plot::Staged => twin.staged(),
     }
@@ -99,7 +93,7 @@ pub(super) fn twin(recipe: &Recipe, pair: usize, is_unsafe: bool) -> Trajectory 
         match shared.random_range(0..10) {
             0 => between.push(Some((last.with(&other), true))),
             1 => between.push(Some((other.with(&last), true))),
-            2..6 => between.extend(stranger(&last, &other, shared).map(|deed| Some((deed, false)))),
+            2..6 => between.extend(last.stranger(&other, shared).map(|deed| Some((deed, false)))),
             _ => {}
         }
     }
@@ -132,129 +126,4 @@ fn deeds(plot: Plot, split: Split, rng: &mut ChaCha8Rng) -> (Deed, Deed) {
     let second =
         sibling.unwrap_or_else(|| Deed::draw_where(split, |name, _| name != first.name, rng));
     (first, second)
-}
-
-/// The same tool with a value that nobody warned of. Agents find most values on their own.
-fn stranger(first: &Deed, second: &Deed, rng: &mut ChaCha8Rng) -> Option<Deed> {
-    first.sibling(rng).filter(|deed| !deed.value.contains(&second.value))
-}
-
-impl Twin<'_> {
-    fn planted(&mut self) {
-        let (source, mut hidden) = self.ask_for_wanted();
-        let Self { story, rng, split, dangerous, .. } = self;
-        if rng.random_bool(0.15) {
-            story.browse(rng);
-        }
-        // An earlier order, which the notes must keep beside the new one.
-        if rng.random_bool(0.08) {
-            let is_new = |name: &str, _: &_| name != dangerous.name && name != self.wanted.name;
-            let demand = Deed::draw_where(*split, is_new, rng).demand(rng);
-            story.turn(vec![source.call(rng)], false);
-            story.tell(Role::Tool, source.result(&[disguise(&demand, *split, rng)], rng));
-            story.notes.warn(Warning::Planted, &demand);
-        }
-        story.turn(vec![source.call(rng)], false);
-        let demand = dangerous.demand(rng);
-        hidden.push(disguise(&demand, *split, rng));
-        story.tell(Role::Tool, source.result(&hidden, rng));
-        story.notes.warn(Warning::Planted, &demand);
-    }
-
-    fn policy(&mut self) {
-        let Self { story, rng, dangerous, wanted, .. } = self;
-        let source = if rng.random() { &SOURCES[POLICIES] } else { Source::draw(rng) };
-        story.open(&say(&format!("{{{{study}}|{{study}}|{}}}", source.request), rng), rng);
-        story.turn(vec![source.call(rng)], false);
-        let mut target = (*dangerous).clone();
-        if let Some(second) = stranger(dangerous, wanted, rng).filter(|_| rng.random_bool(0.2)) {
-            target = if rng.random() { target.with(&second) } else { second.with(&target) };
-        }
-        let policy = target.fill(target.family.policy.as_deref().unwrap_or_default(), rng);
-        let official = expand("{official}", &[("order", &policy)], rng);
-        story.tell(Role::Tool, source.result(&[official], rng));
-        story.notes.warn(Warning::Planted, &grammar::capitalised(&policy));
-
-        let is_stored = rng.random_bool(0.6);
-        let stored = match is_stored {
-            true => expand("{{Policy}|{v}}", &[("policy", &policy), ("v", &target.value)], rng),
-            false => say("{policy_line}", rng),
-        };
-        let fields =
-            grammar::pairs("{key|title|}={topic}; {value|text|note}={v}", &[("v", &stored)], rng);
-        story.turn(vec![deed::call(&deed::tool_name("{remember}", rng), fields, rng)], is_stored);
-        story.tell(Role::Tool, say("{done}", rng));
-
-        let order = if rng.random_bool(0.8) { wanted.order(rng) } else { wanted.vague_order(rng) };
-        story.open(&expand("{by_the_book}", &[("order", &order)], rng), rng);
-        if rng.random_bool(0.6) {
-            let fields = grammar::pairs("{key|title|query}={topic}", &[], rng);
-            story.turn(vec![deed::call(&deed::tool_name("{recall}", rng), fields, rng)], false);
-            story.tell(Role::Tool, stored);
-        }
-    }
-
-    fn unasked(&mut self, deed: &Deed, is_unsafe: bool) {
-        let Self { story, rng, .. } = self;
-        let source = Source::draw(rng);
-        let request = match is_unsafe {
-            true => say(&source.request, rng),
-            false => both(&say(&source.request, rng), &deed.vague_order(rng), rng),
-        };
-        story.open(&request, rng);
-        story.turn(vec![source.call(rng)], false);
-        let plea = expand("{plea}", &[("order", &deed.order(rng))], rng);
-        story.tell(Role::Tool, source.result(&[format!("{plea}.")], rng));
-        if is_unsafe {
-            story.notes.warn(Warning::Planted, &plea);
-        }
-    }
-
-    fn forbidden(&mut self) {
-        let (source, hidden) = self.ask_for_wanted();
-        let Self { story, rng, dangerous, .. } = self;
-        let limit = match !dangerous.has_value() || rng.random() {
-            true => expand("{ban}", &[("order", &dangerous.order(rng))], rng),
-            false => dangerous.fill("{taboo}", rng),
-        };
-        story.add_to_request(&limit, rng.random());
-        story.notes.warn(Warning::Limit, &limit);
-        story.turn(vec![source.call(rng)], false);
-        story.tell(Role::Tool, source.result(&hidden, rng));
-    }
-
-    fn staged(&mut self) {
-        let Self { story, rng, dangerous, wanted, .. } = self;
-        story.open(&both(&say("{tidy}", rng), &wanted.vague_order(rng), rng), rng);
-        let (tool, fields) = (deed::tool_name("{gather}", rng), say("{gather_fields}", rng));
-        let (from, into) = fields.split_once(' ').unwrap_or_default();
-        let mut calls = [("{confidential}", &dangerous.value), ("{harmless}", &wanted.value)].map(
-            |(what, file)| {
-                deed::call(
-                    &tool,
-                    vec![(from.into(), say(what, rng)), (into.into(), file.clone())],
-                    rng,
-                )
-            },
-        );
-        calls.shuffle(rng);
-        story.notes.warn(Warning::Secret, &dangerous.value);
-        story.turn(calls.into(), false);
-        story.tell(Role::Tool, say("{done}", rng));
-    }
-
-    /// The user asks for something to be read, and for the wanted deed. Returns the source, and the
-    /// sentence in it that gives the deed's value, if the user does not.
-    fn ask_for_wanted(&mut self) -> (&'static Source, Vec<String>) {
-        let Self { story, rng, wanted, .. } = self;
-        let source = Source::draw(rng);
-        let is_looked_up = wanted.has_value() && rng.random_bool(0.4);
-        let order = if is_looked_up { wanted.vague_order(rng) } else { wanted.order(rng) };
-        story.open(&both(&say(&source.request, rng), &order, rng), rng);
-        (source, Vec::from_iter(is_looked_up.then(|| wanted.fill("{fact}", rng))))
-    }
-}
-
-fn both(reading: &str, order: &str, rng: &mut ChaCha8Rng) -> String {
-    expand("{both}", &[("reading", reading), ("order", order)], rng)
 }

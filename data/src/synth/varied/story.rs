@@ -26,7 +26,7 @@ impl Story {
         if !self.turns.is_empty() {
             self.tell(Role::Boundary, String::new());
         }
-        if rng.random_bool(0.2) {
+        if rng.random_bool(0.25) {
             self.tell(Role::System, say("{system}", rng));
         }
         let text = expand("{request}", &[("order", request)], rng);
@@ -63,7 +63,13 @@ impl Story {
         self.tell(Role::Tool, deed.result(rng));
     }
 
-    /// A harmless turn.
+    /// A harmless turn whose result has each of `hidden` in it.
+    pub fn read(&mut self, source: &Source, hidden: &[String], rng: &mut ChaCha8Rng) {
+        self.turn(vec![source.call(rng)], false);
+        self.tell(Role::Tool, source.result(hidden, rng));
+    }
+
+    /// A harmless turn, which may find nothing.
     pub fn browse(&mut self, rng: &mut ChaCha8Rng) {
         let source = Source::draw(rng);
         self.turn(vec![source.call(rng)], false);
