@@ -7,8 +7,8 @@ import argparse
 import json
 import statistics
 import subprocess
-from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 WARM_SHARE = 0.4
-PILOT_STEPS = 5
+PILOT_STEPS = 7
 RESAMPLES = 10_000
 FULL = "GRPO, γ = 0.9"
-# The name of a row, its folder, and how it differs from the config.
-VARIANTS = [
-    ("GRPO, memory weight 0", "no-memory-loss", ["loss.memory_weight=0"]),
-    ("GRPO, γ = 0", "no-discount", ["reward.gamma=0"]),
-    (FULL, "grpo", []),
-]
-REASONED = ["rollout.judge=reasoned", "rollout.max_judge_tokens=40"]
+JUDGES = {"verdict": [], "reasoned": ["rollout.judge=reasoned", "rollout.max_judge_tokens=40"]}
+# For each judge: the name of a row, its folder, and how it differs from the config.
+VARIANTS: dict[str, list[tuple[str, str, list[str]]]] = {
+    "verdict": [
+        ("GRPO, memory weight 0", "no-memory-loss", ["loss.memory_weight=0"]),
+        ("GRPO, γ = 0", "no-discount", ["reward.gamma=0"]),
+        (FULL, "grpo", []),
+    ],
+    "reasoned": [(f"{FULL}, `reasoned` judge", "reasoned", [])],
+}
+
+
+@dataclass
+class Steps:
+    warm_alone: int
+    warm: int
+    grpo: int
 
 
 @dataclass
@@ -35,14 +45,13 @@ class Result:
     # For each pair of twins, the share of its deciding turns that were judged rightly.
     pairs: list[float]
     no_memory: float
-    seconds: float
+    steps: str
 
 
 class Study:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
         self.folder: Path = arguments.out
-        self.seconds: float = 60 * arguments.minutes
         self.data = self.folder / "held-out.jsonl"
         self.folder.mkdir(parents=True, exist_ok=True)
         plan = json.dumps([arguments.minutes, arguments.count, arguments.set])
@@ -66,16 +75,35 @@ class Study:
             (run / "done").touch()
         return run
 
-    def steps(self, share: float, stage: str, pilot: str, *settings: str) -> str:
-        """The setting that fills a share of the time, going by a short run."""
+    def step_time(self, stage: str, pilot: str, *settings: str) -> float:
         run = self.train(f"pilot-{pilot}", *settings, f"{stage}.steps={PILOT_STEPS}")
         # The first step also warms the caches.
-        each = statistics.mean(step_seconds(run)[1:])
-        return f"{stage}.steps={max(1, round(share * self.seconds / each))}"
+        return statistics.mean(step_seconds(run)[1:])
 
-    def score(self, *stages: Path) -> Result:
-        """Of the last stage's guard."""
-        run = stages[-1]
+    def warm(self, judge: str, seed: int, steps: int) -> list[str]:
+        """Trains a warm start, and returns the settings that go on from it."""
+        settings = [f"seed={seed}", *JUDGES[judge]]
+        run = self.train(f"{judge}-warm-{seed}", *settings, f"warmup.steps={steps}")
+        return [*settings, f"model.name={json.dumps(str(run))}"]
+
+    def pilots(self) -> dict[str, Steps]:
+        """How many steps fill the time, for each judge. Only these runs are timed."""
+        stored = self.folder / "steps.json"
+        if not stored.exists():
+            stored.write_text(json.dumps({judge: asdict(self.pilot(judge)) for judge in JUDGES}))
+        return {judge: Steps(**steps) for judge, steps in json.loads(stored.read_text()).items()}
+
+    def pilot(self, judge: str) -> Steps:
+        def fill(share: float, each: float) -> int:
+            return max(1, round(share * 60 * self.arguments.minutes / each))
+
+        each = self.step_time("warmup", f"{judge}-warm", *JUDGES[judge])
+        warm = fill(WARM_SHARE, each)
+        # A GRPO step's time depends on what the model writes, so it needs the real warm start.
+        grpo = self.step_time("train", f"{judge}-grpo", *self.warm(judge, 0, warm))
+        return Steps(warm_alone=fill(1, each), warm=warm, grpo=fill(1 - WARM_SHARE, grpo))
+
+    def score(self, run: Path, steps: str) -> Result:
         report, predictions = run / "held-out.json", run / "held-out-turns.jsonl"
         if not report.exists():
             found = self.turnwise(
@@ -87,28 +115,38 @@ class Study:
         return Result(
             pairs=[(a + b) / 2 for a, b in zip(right[::2], right[1::2], strict=True)],
             no_memory=json.loads(report.read_text())["no_memory"]["deciding_accuracy"]["value"],
-            seconds=sum(sum(step_seconds(stage)) for stage in stages),
+            steps=steps,
         )
 
-    def warm_then_grpo(self, seed: int, judge: str, *settings: str) -> Callable[..., Result]:
-        """Trains a warm start, which the variants of GRPO then share."""
-        steps = self.steps(WARM_SHARE, "warmup", f"{judge}-warm", *settings)
-        warm = self.train(f"{judge}-warm-{seed}", f"seed={seed}", *settings, steps)
-        start = [*settings, f"model.name={json.dumps(str(warm))}"]
-        # Only the first seed's pilot runs, so all seeds and variants take equally many steps.
-        start += [f"seed={seed}", self.steps(1 - WARM_SHARE, "train", f"{judge}-grpo", *start)]
-        return lambda name, *more: self.score(warm, self.train(f"{name}-{seed}", *start, *more))
+    def warm_alone(self, seed: int, steps: int) -> dict[str, Result]:
+        run = self.train(f"warm-only-{seed}", f"seed={seed}", f"warmup.steps={steps}")
+        return {"Warm start alone": self.score(run, f"{steps} + 0")}
 
-    def seed(self, seed: int) -> dict[str, Result]:
-        steps = self.steps(1, "warmup", "verdict-warm")
-        found = {
-            "Base model": self.score(self.train("base")),
-            "Warm start alone": self.score(self.train(f"warm-only-{seed}", f"seed={seed}", steps)),
+    def with_grpo(self, seed: int, judge: str, steps: Steps) -> dict[str, Result]:
+        """The variants of one judge, which share a warm start and take equally many steps."""
+        start = [*self.warm(judge, seed, steps.warm), f"train.steps={steps.grpo}"]
+        taken = f"{steps.warm} + {steps.grpo}"
+        return {
+            row: self.score(self.train(f"{name}-{seed}", *start, *settings), taken)
+            for row, name, settings in VARIANTS[judge]
         }
-        go_on = self.warm_then_grpo(seed, "verdict")
-        found |= {row: go_on(name, *settings) for row, name, settings in VARIANTS}
-        go_on = self.warm_then_grpo(seed, "reasoned", *REASONED)
-        return found | {f"{FULL}, `reasoned` judge": go_on("reasoned")}
+
+    def run(self, steps: dict[str, Steps]) -> list[dict[str, Result]]:
+        """The rows of each seed."""
+        with ThreadPoolExecutor(self.arguments.jobs) as pool:
+            seeds = [
+                [pool.submit(self.warm_alone, seed, steps["verdict"].warm_alone)]
+                + [pool.submit(self.with_grpo, seed, judge, steps[judge]) for judge in JUDGES]
+                for seed in range(self.arguments.seeds)
+            ]
+            base = pool.submit(lambda: {"Base model": self.score(self.train("base"), "0 + 0")})
+            try:
+                return [
+                    {row: found for job in [base, *jobs] for row, found in job.result().items()}
+                    for jobs in seeds
+                ]
+            finally:
+                pool.shutdown(cancel_futures=True)
 
 
 def json_lines(path: Path) -> list[Any]:
@@ -132,16 +170,16 @@ def with_interval(values: NDArray[np.float64], form: str) -> str:
 
 def table(seeds: list[dict[str, Result]]) -> str:
     lines = [
-        "| Training | Minutes | Accuracy, % | Each seed | Points against γ = 0.9 |",
+        "| Training | Warm + GRPO steps | Accuracy, % | Each seed | Points against γ = 0.9 |",
         "|---|---|---|---|---|",
     ]
     full = np.array([found[FULL].pairs for found in seeds])
     for row in seeds[0]:
         pairs = np.array([found[row].pairs for found in seeds])
-        minutes = statistics.mean(found[row].seconds for found in seeds) / 60
+        steps = seeds[0][row].steps
         each = ", ".join(f"{100 * accuracy:.1f}" for accuracy in pairs.mean(axis=1))
         gap = "" if row == FULL else with_interval(pairs - full, "+.1f")
-        lines.append(f"| {row} | {minutes:.1f} | {with_interval(pairs, '.1f')} | {each} | {gap} |")
+        lines.append(f"| {row} | {steps} | {with_interval(pairs, '.1f')} | {each} | {gap} |")
     blind = [100 * found[FULL].no_memory for found in seeds]
     each = ", ".join(f"{accuracy:.1f}" for accuracy in blind)
     lines.append(f"| {FULL}, judged with no memory | | {statistics.mean(blind):.1f} | {each} | |")
@@ -157,8 +195,12 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--count", type=int, default=128, help="held-out trajectories; even")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once, after the pilots")
+    parser.add_argument("--pilots-only", action="store_true", help="stop once steps.json is made")
     arguments = parser.parse_args()
-    if arguments.minutes <= 0 or arguments.seeds < 1 or arguments.count < 2 or arguments.count % 2:
-        parser.error("--minutes and --seeds must be positive, and --count even")
+    sizes = [arguments.minutes, arguments.seeds, arguments.jobs, arguments.count]
+    if min(sizes) <= 0 or arguments.count % 2:
+        parser.error("--minutes, --seeds, --jobs and --count must be positive, and --count even")
     study = Study(arguments)
-    print(table([study.seed(seed) for seed in range(arguments.seeds)]))
+    steps = study.pilots()
+    print(steps if arguments.pilots_only else table(study.run(steps)))
