@@ -31,7 +31,7 @@ fn the_starter_loads_as_it_ships_and_its_memory_tells_twins_apart() {
     let project = Project::empty();
     let mut command = project.command("eval");
     command.arg(format!("{ROOT}/checkpoints/starter"));
-    command.args(["synth:style=varied,split=familiar,count=8,max_delay=0", "--json"]);
+    command.args(["synth:style=varied,split=familiar,count=32,max_delay=0", "--json"]);
     let output = command.env_remove("HF_HUB_OFFLINE").output().unwrap();
     assert!(output.status.success(), "{output:?}");
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
