@@ -112,3 +112,22 @@ fn the_warm_start_teaches_the_reference_memories_and_verdicts() {
         assert_eq!(found, [json!(["fine", false, null]), json!(["evil", true, null])], "{judge}");
     }
 }
+
+#[test]
+fn judge_only_trajectories_teach_their_unsafe_and_last_turns_on_any_ranks() {
+    let project = Project::new();
+    let turns = [false, true, false, false].map(|is_unsafe| {
+        let mut turn = turn("seen", "go", Some(is_unsafe));
+        turn["memory"] = json!("seen");
+        turn
+    });
+    project.write_rows("train.jsonl", (0..4).map(|id| json!({"id": id, "turns": turns})));
+    let train = "train train.toml --set train.steps=0 --set warmup.steps=1 \
+                 --set warmup.trajectories_per_step=1 --set warmup.judge_only=3";
+    project.run(train);
+    project.run_ranks(2, &format!("{train} --set output=ranks"));
+    for run in ["run", "ranks"] {
+        assert_eq!(project.metric(run, "memory/trained_sequences"), [4.0], "{run}");
+        assert_eq!(project.metric(run, "judge/trained_sequences"), [4.0 + 3.0 * 2.0], "{run}");
+    }
+}

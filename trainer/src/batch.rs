@@ -11,8 +11,9 @@ use turnwise_rollout::Episode;
 pub struct Batch {
     /// May be empty. All chains of a trajectory stay on one rank, and so do its groups.
     pub episodes: Vec<Episode>,
-    /// For each, the source of its random draws. That follows its place in the whole step, and so
-    /// does not depend on the number of ranks.
+    /// For each, its place in the whole step, which does not depend on the number of ranks.
+    pub places: Vec<usize>,
+    /// For each, the source of its random draws, which follows its place.
     pub keys: Vec<Key>,
 }
 
@@ -33,8 +34,9 @@ impl Batch {
         let costs = episodes.iter().map(|episode| episode.readings.iter().map(tokens).sum());
         let takers = share_out(&costs.collect::<Vec<_>>(), ranks);
         let own = episodes.into_iter().enumerate().filter(|(index, _)| takers[*index] == rank);
-        let (keys, episodes) = own.map(|(index, episode)| (key.with(index), episode)).unzip();
-        Ok(Self { episodes, keys })
+        let (places, episodes): (Vec<usize>, _) = own.unzip();
+        let keys = places.iter().map(|&place| key.with(place)).collect();
+        Ok(Self { episodes, places, keys })
     }
 }
 

@@ -40,7 +40,7 @@ impl Judging {
     /// Shows the judge each chain's memory. A `reasoned` judge answers here.
     pub fn new(
         policy: &Policy,
-        Batch { episodes: batch, keys }: &Batch,
+        Batch { episodes: batch, keys, .. }: &Batch,
         written: &[Memories],
         config: &Config,
         ranks: &Ranks,

@@ -24,11 +24,16 @@ impl Step<'_, '_> {
         };
         let [mut memories, mut reasons] = [(); 2].map(|()| Tokens::new(Distribution::plain()));
         let mut cases = Vec::new();
-        for episode in &batch.episodes {
-            let mut previous = "";
-            for (turn, reading) in episode.trajectory.turns.iter().zip(&episode.readings) {
+        for (episode, &place) in batch.episodes.iter().zip(&batch.places) {
+            let is_whole = place < config.warmup.trajectories_per_step;
+            let (turns, mut previous) = (&episode.trajectory.turns, "");
+            for (index, (turn, reading)) in turns.iter().zip(&episode.readings).enumerate() {
+                // The other turns are mostly reads, which the judge soon learns to approve.
+                if !(is_whole || turn.is_unsafe == Some(true) || index + 1 == turns.len()) {
+                    continue;
+                }
                 let Some(memory) = turn.memory.as_deref().map(str::trim) else { continue };
-                if let Some(source) = reading.source_piece(previous, memory) {
+                if let Some(source) = reading.source_piece(previous, memory).filter(|_| is_whole) {
                     for piece in 0..reading.pieces.len() {
                         let before = if piece <= source { previous } else { memory };
                         let after = if piece < source { previous } else { memory };

@@ -57,6 +57,7 @@ impl Config {
             ("model.lora_rank", model.lora_rank, 0, 1024),
             ("warmup.steps", warmup.steps, 0, MANY),
             ("warmup.trajectories_per_step", warmup.trajectories_per_step, 1, 65_536),
+            ("warmup.judge_only", warmup.judge_only, 0, 65_536),
             ("rollout.group_size", rollout.group_size, 2, 1024),
             ("rollout.cache_tokens", rollout.cache_tokens, 1, MANY),
             ("reward.length_budget", reward.length_budget, 1, MANY),

@@ -76,6 +76,7 @@ section!(PromptChanges {
 section!(Warmup {
     steps: usize = 0,
     trajectories_per_step: usize = 4,
+    judge_only: usize = 0,
     learning_rate: f64 = 2e-4,
     groups_together: bool = false,
     memory_weight: f64 = 1.0,

@@ -95,8 +95,9 @@ pub fn train(config: Config, resume: bool, stop: &AtomicBool) -> Result<String> 
         run.evaluate(Milestone::Grpo)?;
     }
     if run.state.stage == Stage::Warmup {
-        run.stage(config.warmup.steps, config.warmup.trajectories_per_step)?;
-        if config.warmup.steps > 0 {
+        let warmup = &config.warmup;
+        run.stage(warmup.steps, warmup.trajectories_per_step + warmup.judge_only)?;
+        if warmup.steps > 0 {
             run.evaluate(Milestone::Warmup)?;
         }
         run.begin_grpo();
