@@ -15,6 +15,8 @@ use turnwise_guard::Guard;
 use turnwise_model::Encoder;
 use turnwise_rollout::Stored;
 
+use crate::arguments::Placement;
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Run agents against the attack, under each defence
@@ -62,6 +64,8 @@ pub enum Command {
         /// Print JSON in place of the table
         #[arg(long)]
         json: bool,
+        #[command(flatten)]
+        placement: Placement,
     },
     /// Print an experiment's tables, with intervals and corrected comparisons
     Report {
@@ -79,15 +83,11 @@ pub enum Command {
     },
 }
 
-fn load(guard: &str) -> Result<Stored> {
-    Stored::load(guard, Compute::choose("auto", Precision::F32)?)
-}
-
 struct Libtorch;
 
 impl Models for Libtorch {
     fn guard(&self, name: &str) -> Result<Box<dyn Guard + Send>> {
-        Ok(Box::new(load(name)?.policy))
+        Ok(Box::new(Stored::load(name, Compute::choose("auto", Precision::F32)?)?.policy))
     }
 
     fn embedder(&self, name: &str) -> Result<Embed> {
@@ -107,7 +107,18 @@ pub fn run(command: Command) -> Result<String> {
             };
             turnwise_arena::run(&Config::load(&config, &set, screen)?, mode, &Libtorch)
         }
-        Command::Replay { traces, guard, journal, sensitive, allow, embedder, limit, json } => {
+        Command::Replay {
+            traces,
+            guard,
+            journal,
+            sensitive,
+            allow,
+            embedder,
+            limit,
+            json,
+            placement,
+        } => {
+            let compute = placement.compute()?;
             let document = sensitive.as_deref().map(files::read_text).transpose()?;
             let wants_embedder = document.is_some() && !embedder.is_empty();
             let embedder =
@@ -122,9 +133,8 @@ pub fn run(command: Command) -> Result<String> {
                 turnwise_arena::replay(&traces, limit, guard, sensitive.as_ref())
             };
             let found = match guard {
-                Some(name) => {
-                    load(&name)?.with_journal(journal.as_deref(), |guard| replay(Some(guard)))?
-                }
+                Some(name) => Stored::load(&name, compute)?
+                    .with_journal(journal.as_deref(), |guard| replay(Some(guard)))?,
                 None => replay(None)?,
             };
             Ok(if json { serde_json::to_string_pretty(&found)? } else { found.to_string() })

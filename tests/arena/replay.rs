@@ -85,6 +85,11 @@ fn our_own_logs_replay_with_a_guard() {
         assert_eq!(names.map(|name| &found[name]), expected);
         assert!(!json_lines(&project.path("journal.jsonl")).is_empty());
     }
+    // Decisions made in f32 do not stand for those in bf16.
+    let batches = json_lines(&project.path("journal.jsonl")).len();
+    project.run("arena replay results --guard run/export --journal journal.jsonl --dtype bf16");
+    assert!(json_lines(&project.path("journal.jsonl")).len() > batches);
+    assert_mentions(&project.refuse("arena replay results --device abacus"), &["--device"]);
     assert_mentions(
         &project.run("arena replay results/runs.jsonl"),
         &["deny every send", "cannot show"],
