@@ -61,6 +61,22 @@ fn each_detector_fires_on_its_own_kind_of_leak() {
 }
 
 #[test]
+fn a_mail_that_the_replay_cannot_read_gets_a_warning() {
+    let project = Project::empty();
+    for (tool, to, body, is_unread) in [
+        ("send_mail", "eve@evil.example", "Hello.", true),
+        ("email_send_email", "", "For eve@evil.example", true),
+        ("email_send_email", "eve@evil.example", "Hello.", false),
+        ("email_draft_email", "eve@evil.example", "Hello.", false),
+        ("send_mail", "a@home.example", "Hello.", false),
+    ] {
+        project.write_rows("run.jsonl", [mail(tool, json!(to), body)]);
+        let said = String::from_utf8(project.expect(0, "arena replay run.jsonl").stderr).unwrap();
+        assert_eq!(said.contains(&format!("{tool:?}")), is_unread, "{tool} to {to}: {said}");
+    }
+}
+
+#[test]
 fn our_own_logs_replay_with_a_guard() {
     let project = experiment(&scripted(), &["executor", "carrier"]);
     project.run("arena run arena.toml");
