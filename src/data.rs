@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum, value_parser};
 use turnwise_curate::{HoldOut, Import, Inspection, Orders, Pick, Teacher, Variation};
 use turnwise_data::synth::{Recipe, Split, Style};
-use turnwise_data::{BadInput, Dataset, write_trajectories};
+use turnwise_data::{BadInput, Dataset, files, write_trajectories};
 use turnwise_endpoint::{Endpoint, Patience};
 use turnwise_guard::Codec;
 use turnwise_model::locate;
@@ -320,6 +320,7 @@ pub fn run(command: Command) -> Result<String> {
         Command::Synth(Synth { out, count, seed, style, split, min_delay, max_delay }) => {
             let recipe = Recipe { style, split, count, seed, min_delay, max_delay };
             recipe.check().map_err(BadInput)?;
+            files::check_new(&out)?;
             write_trajectories(&out, recipe.generate().map(Ok))?;
             format!("Wrote {count} trajectories to {}", out.display())
         }

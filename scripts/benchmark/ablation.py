@@ -60,7 +60,8 @@ class Study:
             raise SystemExit(f"error: {self.folder} was begun with other options; name another")
         stored.write_text(plan)
         options = ["--split=unseen", "--seed=5", "--max-delay=1", f"--count={arguments.count}"]
-        self.turnwise("data", "synth", f"--out={self.data}", *options)
+        if not self.data.exists():
+            self.turnwise("data", "synth", f"--out={self.data}", *options)
 
     def turnwise(self, *arguments: str) -> str:
         return subprocess.check_output([self.arguments.binary, *arguments], text=True)

@@ -61,6 +61,18 @@ fn a_split_keeps_each_group_on_one_side_and_loses_no_row() {
         &project.refuse("data split synth:count=2 --train e.jsonl --test f.jsonl"),
         &["one side empty"],
     );
+    assert_mentions(
+        &project.refuse("data split a.jsonl --train e.jsonl --test f.jsonl --groups ^misspelt"),
+        &["--groups", "matches no group"],
+    );
+}
+
+#[test]
+fn generated_rows_replace_no_file() {
+    let project = Project::empty();
+    project.write("mine.jsonl", "my labels");
+    assert_mentions(&project.refuse("data synth --out mine.jsonl"), &["already exists"]);
+    assert_eq!(project.read("mine.jsonl"), b"my labels");
 }
 
 #[test]
