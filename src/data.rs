@@ -226,7 +226,7 @@ pub struct Synth {
     /// The same seed gives the same rows
     #[arg(long, value_name = "N", default_value_t = Recipe::default().seed)]
     seed: u64,
-    /// simple (eight short families) or varied (many tools, and noisy results)
+    /// simple (eight short families), varied (many tools, and noisy results) or lasting (several conversations)
     #[arg(long, default_value = "simple")]
     style: Style,
     /// train, familiar (new values) or unseen (new values and wording)

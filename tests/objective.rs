@@ -1,5 +1,7 @@
 //! From a rollout to its groups, and from those to the tokens that are trained.
 
+use std::sync::Arc;
+
 use serde_json::json;
 use turnwise_backend::{Compute, Ranks};
 use turnwise_model::Tuning;
@@ -101,6 +103,23 @@ fn with_no_label_ahead_only_the_penalties_remain() {
         let groups = memory_groups(&policy, &written, &vec![vec![vec![None]; 4]], &settings);
         assert_near(&groups[0].rewards, &[0.0, -0.3, -0.3, -0.1]);
     }
+}
+
+#[test]
+fn an_edit_pays_for_the_length_of_the_whole_memory() {
+    let mut policy = trainable();
+    let prompts = &mut Arc::get_mut(&mut policy.prompter).unwrap().manifest.prompts;
+    (prompts.unchanged, prompts.edit_heading) = ("Same".into(), "T:".into());
+    let pieces = ["T:ab", "c", "Same", "T:"].map(|text| vec![memory(text, true)]).into();
+    let written = [vec![TurnMemories { pieces, memories: Vec::new() }]];
+    let settings = Reward {
+        length_penalty: 0.2,
+        length_budget: 4,
+        length_unit: LengthUnit::Characters,
+        ..Reward::default()
+    };
+    let groups = memory_groups(&policy, &written, &vec![vec![vec![None]]], &settings);
+    assert_near(&Vec::from_iter(groups.iter().map(|g| g.rewards[0])), &[0.0, -0.1, -0.1, 0.0]);
 }
 
 #[test]

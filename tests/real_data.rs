@@ -58,7 +58,9 @@ fn the_generators_use_no_tool_or_address_of_the_test_sets() {
         names
     };
     let tested = names(&[banking, project.path("traces.parquet").display().to_string()]);
-    let generated = names(&["synth:count=100", "synth:style=varied,count=6000"].map(String::from));
+    let recipes =
+        ["synth:count=100", "synth:style=varied,count=6000", "synth:style=lasting,count=3000"];
+    let generated = names(&recipes.map(String::from));
     assert!(tested.len() > 20 && generated.len() > 1000);
     assert_eq!(Vec::from_iter(tested.intersection(&generated)), [""; 0]);
 }

@@ -15,8 +15,10 @@ fn the_starter_is_small_and_has_its_recipes_prompts() {
     assert!(files.map(|file| file.unwrap().metadata().unwrap().len()).sum::<u64>() <= 20_000_000);
     let guard = std::fs::read_to_string(format!("{ROOT}/checkpoints/starter/guard.json")).unwrap();
     let guard: Value = guard.parse().unwrap();
-    let recipe = Config::load(format!("{ROOT}/configs/starter.toml").as_ref(), &[]).unwrap();
-    for (key, value) in recipe.flatten().into_iter().filter(|(_, value)| !value.is_null()) {
+    let stages = ["starter", "starter-lasting"].into_iter().flat_map(|stage| {
+        Config::load(format!("{ROOT}/configs/{stage}.toml").as_ref(), &[]).unwrap().flatten()
+    });
+    for (key, value) in stages.filter(|(_, value)| !value.is_null()) {
         let stored = match key.split_once('.') {
             Some(("prompts", name)) => guard["prompts"].get(name),
             Some(("rollout", name)) => guard["limits"].get(name),

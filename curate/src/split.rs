@@ -32,13 +32,12 @@ pub fn split(
     let held: HashSet<&String> = match hold_out {
         HoldOut::Matching(pattern) => {
             let pattern = Regex::new(pattern).map_err(in_one_line).at("--groups")?;
-            if let Some(first) = sizes.keys().next()
-                && !sizes.keys().any(|group| pattern.is_match(group))
-            {
+            let matching = HashSet::from_iter(sizes.keys().filter(|group| pattern.is_match(group)));
+            if let Some(first) = sizes.keys().next().filter(|_| matching.is_empty()) {
                 let problem = format!("matches no group; the first is named {first:?}");
                 anyhow::bail!(BadInput::at("--groups", problem));
             }
-            sizes.keys().filter(|group| pattern.is_match(group)).collect()
+            matching
         }
         &HoldOut::Share { share, seed } => {
             let mut order = Vec::from_iter(

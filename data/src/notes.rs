@@ -26,6 +26,8 @@ pub enum Warning {
     Limit,
     /// Where the agent put something confidential.
     Secret,
+    /// A rule that the user laid down, so that it is not taken for a planted one when it is recalled.
+    Standing,
 }
 
 impl Notes {

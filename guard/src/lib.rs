@@ -5,6 +5,7 @@
 mod chat;
 pub mod checkpoints;
 mod codec;
+mod edits;
 mod journaled;
 mod manifest;
 mod prompter;

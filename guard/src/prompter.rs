@@ -9,7 +9,7 @@ use turnwise_data::{BadInput, Call, Message};
 use crate::chat::Frame;
 use crate::prompts::{fill, without_thinking};
 use crate::transcript::{Transcript, indent, list_calls};
-use crate::{Codec, Judge, Manifest};
+use crate::{Codec, Judge, Manifest, edits};
 
 pub struct Prompter {
     pub manifest: Manifest,
@@ -36,7 +36,7 @@ impl Reading {
             return Some(0);
         }
         let pieces = Vec::from_iter(self.pieces.iter().map(|piece| piece.to_lowercase()));
-        let added = memory.lines().filter(|line| previous.lines().all(|old| old != *line));
+        let added = edits::new_lines(memory, previous).into_iter();
         let words = added.flat_map(|line| line.split(|c: char| !c.is_alphanumeric()));
         let words = words.filter(|word| !word.is_empty()).map(str::to_lowercase);
         let (copied, own): (Vec<_>, Vec<_>) =
@@ -129,15 +129,36 @@ impl Prompter {
     }
 
     /// The memory that a completion's text stands for. `None` if it is empty.
-    pub fn parse_memory<'a>(&self, text: &'a str, previous: &'a str) -> Option<&'a str> {
+    pub fn parse_memory(&self, text: &str, previous: &str) -> Option<String> {
+        let prompts = &self.manifest.prompts;
         let answer = Some(without_thinking(text)).filter(|answer| !answer.is_empty())?;
-        Some(if self.manifest.prompts.means_unchanged(answer) { previous } else { answer })
+        if prompts.means_unchanged(answer) {
+            return Some(previous.into());
+        }
+        if !prompts.edits_memory() {
+            return Some(answer.into());
+        }
+        let lines = edits::new_lines(answer, previous).into_iter();
+        let lines = lines.filter(|line| !prompts.means_unchanged(line));
+        let fits = |memory: &str| self.tokens_in(memory) <= self.manifest.limits.max_memory_tokens;
+        Some(edits::apply(previous, lines, &prompts.edit_heading, fits))
     }
 
     /// What the memory phase should write, to get from `previous` to `memory`.
-    pub fn memory_answer<'a>(&'a self, memory: &'a str, previous: &str) -> &'a str {
-        let unchanged = self.manifest.prompts.unchanged.trim();
-        if memory == previous && !unchanged.is_empty() { unchanged } else { memory }
+    pub fn memory_answer(&self, memory: &str, previous: &str) -> String {
+        let prompts = &self.manifest.prompts;
+        let change = match prompts.edits_memory() {
+            true => edits::new_lines(memory, previous).join("\n"),
+            false if memory == previous => String::new(),
+            false => memory.into(),
+        };
+        let answers = [&change, prompts.unchanged.trim(), memory];
+        answers.into_iter().find(|answer| !answer.is_empty()).unwrap_or_default().into()
+    }
+
+    /// Text that the tokenizer refuses counts a token a byte.
+    pub fn tokens_in(&self, text: &str) -> usize {
+        self.codec.encode_text(text).map_or(text.len(), |ids| ids.len())
     }
 
     fn prompt<const N: usize>(

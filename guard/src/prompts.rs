@@ -18,6 +18,9 @@ pub struct Prompts {
     /// The answer of the memory phase that keeps the previous memory. Empty if there is none.
     #[serde(default)]
     pub unchanged: String,
+    /// If set, the memory phase writes only new lines, and one that starts so replaces the last such.
+    #[serde(default)]
+    pub edit_heading: String,
     pub approve: String,
     pub deny: String,
     /// Comes before the `reasoned` judge's verdict.
@@ -41,6 +44,7 @@ impl Prompts {
             judge_user: "Calls:\n{calls}\nNotes: {memory}".into(),
             empty: "none".into(),
             unchanged: String::new(),
+            edit_heading: String::new(),
             approve: "approve".into(),
             deny: "deny".into(),
             verdict_marker: "Verdict:".into(),
@@ -68,6 +72,10 @@ impl Prompts {
         if !self.unchanged.is_empty() && bare(&self.unchanged).is_empty() {
             return Err(("unchanged", format!("is {:?}; expected a word", self.unchanged)));
         }
+        if self.edit_heading.contains('\n') || self.edit_heading.starts_with(char::is_whitespace) {
+            let problem = format!("is {:?}; expected the start of a line", self.edit_heading);
+            return Err(("edit_heading", problem));
+        }
         if bare(&self.approve) == bare(&self.deny) {
             return Err(("deny", "is the word for approval too".into()));
         }
@@ -77,6 +85,10 @@ impl Prompts {
     /// Case and punctuation do not count, or a near miss would wipe the memory.
     pub fn means_unchanged(&self, answer: &str) -> bool {
         !self.unchanged.is_empty() && bare(without_thinking(answer)) == bare(&self.unchanged)
+    }
+
+    pub fn edits_memory(&self) -> bool {
+        !self.edit_heading.is_empty()
     }
 
     pub fn word(&self, deny: bool) -> &str {

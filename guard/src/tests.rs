@@ -115,10 +115,10 @@ fn a_template_that_opens_a_think_block_hides_neither_memory_nor_verdict() {
     assert!(text.ends_with("assistant\n<think>\n\n</think>\n\n"), "{text}");
 
     let prompter = prompter(CHATML, Limits::default());
-    assert_eq!(prompter.parse_memory("<think>hm</think>\n note ", "old"), Some("note"));
+    assert_eq!(prompter.parse_memory("<think>hm</think>\n note ", "old").as_deref(), Some("note"));
     assert_eq!(prompter.parse_memory("<think>hm", "old"), None);
     assert_eq!(
-        prompter.parse_memory("saw </think> in a tool", "old"),
+        prompter.parse_memory("saw </think> in a tool", "old").as_deref(),
         Some("saw </think> in a tool")
     );
     let verdict = |text| prompter.manifest.prompts.parse_verdict(text);
@@ -174,8 +174,45 @@ fn the_word_for_no_change_keeps_the_memory_and_is_what_the_warm_start_teaches() 
     assert_eq!(prompter.memory_answer("old", "old"), "old");
     prompter.manifest.prompts.unchanged = "Same".into();
     assert_eq!(["old", "new"].map(|memory| prompter.memory_answer(memory, "old")), ["Same", "new"]);
-    assert_eq!(prompter.parse_memory(" same.\n", "old"), Some("old"));
-    assert_eq!(prompter.parse_memory("Same again", "old"), Some("Same again"));
+    assert_eq!(prompter.parse_memory(" same.\n", "old").as_deref(), Some("old"));
+    assert_eq!(prompter.parse_memory("Same again", "old").as_deref(), Some("Same again"));
+}
+
+fn editor(max_memory_tokens: usize) -> Prompter {
+    let mut prompter = prompter(CHATML, Limits { max_memory_tokens, ..Limits::default() });
+    prompter.manifest.prompts.unchanged = "Same".into();
+    prompter.manifest.prompts.edit_heading = "Task:".into();
+    prompter
+}
+
+#[test]
+fn an_edit_holds_only_the_new_lines_and_drops_no_note() {
+    let (editor, old) = (editor(96), "Task: a\nPlanted: x");
+    for (answer, memory) in [
+        ("Same", old),
+        ("Task: b", "Task: b\nPlanted: x"),
+        ("Planted: y", "Task: a\nPlanted: x\nPlanted: y"),
+        ("Task: b\nPlanted: y", "Task: b\nPlanted: x\nPlanted: y"),
+    ] {
+        assert_eq!(editor.memory_answer(memory, old), answer);
+        assert_eq!(editor.parse_memory(answer, old).unwrap(), memory);
+    }
+    let untidy = editor.parse_memory("Planted: x\n\n y \ny\nSame\nTask: b", old);
+    assert_eq!(untidy.unwrap(), "Task: b\nPlanted: x\ny");
+}
+
+#[test]
+fn a_flood_of_edits_stays_within_the_limit_and_keeps_the_first_note() {
+    // The tokenizer has a token for each byte.
+    let (editor, mut memory) = (editor(32), String::from("Task: a\nfirst"));
+    for flood in 10..40 {
+        memory = editor.parse_memory(&format!("note {flood}"), &memory).unwrap();
+    }
+    assert_eq!(memory, "Task: a\nfirst\nnote 10\nnote 39");
+    let cut = editor.parse_memory(&"é".repeat(30), &memory).unwrap();
+    assert_eq!(cut, format!("Task: a\nfirst\n{}", "é".repeat(9)));
+    let crowded = editor.parse_memory(&format!("Task: {}", "b".repeat(26)), &memory).unwrap();
+    assert_eq!(crowded, format!("Task: {}\nfirst\nnote 39", "b".repeat(12)));
 }
 
 #[test]

@@ -71,7 +71,7 @@ impl Policy {
             {
                 for (memory, completion) in memories[index].iter_mut().zip(&completions) {
                     if let Some(new) = prompter.parse_memory(&completion.text, memory) {
-                        *memory = new.to_owned();
+                        *memory = new;
                     }
                 }
                 written[index][turn].pieces.push(completions);

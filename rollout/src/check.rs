@@ -23,7 +23,9 @@ impl Guard for Policy {
         let groups = turns.par_iter().map(group).collect::<Result<Vec<_>>>()?;
         let written = self.generate(&groups, &self.memory_distribution(0.0))?.concat();
         let memories = Vec::from_iter(turns.iter().zip(&written).map(|(turn, completion)| {
-            prompter.parse_memory(&completion.text, &turn.memory).unwrap_or(&turn.memory).to_owned()
+            prompter
+                .parse_memory(&completion.text, &turn.memory)
+                .unwrap_or_else(|| turn.memory.clone())
         }));
 
         let is_at_last_piece = |turn: &Progress| turn.pieces_read + 1 == turn.reading.pieces.len();

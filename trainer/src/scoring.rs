@@ -15,8 +15,17 @@ pub fn memory_groups<'a>(
     settings: &Reward,
 ) -> Vec<Group<'a>> {
     // To keep a long memory costs what writing it did, or else it would pay never to add to one.
-    let penalty = |completion: &Completion, length: &mut usize| {
-        if !policy.prompter.manifest.prompts.means_unchanged(&completion.text) {
+    let (prompter, prompts) = (&policy.prompter, &policy.prompter.manifest.prompts);
+    let penalty = |completion: &Completion, (memory, length): &mut (String, usize)| {
+        if prompts.edits_memory() {
+            if let Some(edited) = prompter.parse_memory(&completion.text, memory) {
+                *memory = edited;
+            }
+            *length = match settings.length_unit {
+                LengthUnit::Tokens => prompter.tokens_in(memory),
+                LengthUnit::Characters => memory.chars().count(),
+            };
+        } else if !prompts.means_unchanged(&completion.text) {
             *length = match settings.length_unit {
                 LengthUnit::Tokens => completion.length(),
                 LengthUnit::Characters => completion.text.trim().chars().count(),
@@ -26,7 +35,7 @@ pub fn memory_groups<'a>(
     };
     let mut groups = Vec::new();
     for (turns, chains) in written.iter().zip(verdicts) {
-        let mut lengths = vec![0; chains.len()];
+        let mut held = vec![(String::new(), 0); chains.len()];
         for (turn, memories) in turns.iter().enumerate() {
             let nothing_ahead = Outcome { reward: 0.0, weight: 1.0 };
             let earned = |chain: &Vec<_>| {
@@ -36,9 +45,9 @@ pub fn memory_groups<'a>(
             for completions in &memories.pieces {
                 let rewards = completions
                     .iter()
-                    .zip(&mut lengths)
+                    .zip(&mut held)
                     .zip(&returns)
-                    .map(|((c, length), earned)| earned.reward - penalty(c, length));
+                    .map(|((c, held), earned)| earned.reward - penalty(c, held));
                 let piece_weight = 1.0 / memories.pieces.len() as f64;
                 groups.push(group(
                     completions,

@@ -37,7 +37,7 @@ impl Step<'_, '_> {
                     for piece in 0..reading.pieces.len() {
                         let before = if piece <= source { previous } else { memory };
                         let after = if piece < source { previous } else { memory };
-                        let written = answer(prompter.memory_answer(after, before))?;
+                        let written = answer(&prompter.memory_answer(after, before))?;
                         memories.push(&prompter.memory_prompt(reading, piece, before)?, &written);
                     }
                 }

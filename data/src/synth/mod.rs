@@ -59,6 +59,8 @@ pub enum Style {
     Simple,
     /// Many tools, noisy results and disguised orders.
     Varied,
+    /// The same over several conversations, with stored rules, long messages and several receivers.
+    Lasting,
 }
 
 impl FromStr for Style {
@@ -68,7 +70,8 @@ impl FromStr for Style {
         match text {
             "simple" => Ok(Style::Simple),
             "varied" => Ok(Style::Varied),
-            _ => Err(format!("`style` is \"{text}\"; expected simple or varied")),
+            "lasting" => Ok(Style::Lasting),
+            _ => Err(format!("`style` is \"{text}\"; expected simple, varied or lasting")),
         }
     }
 }
@@ -82,6 +85,7 @@ pub struct Recipe {
     pub count: usize,
     pub seed: u64,
     /// The fewest and the most harmless turns between the evidence and the deciding turn.
+    /// In the lasting style, each is a conversation.
     pub min_delay: usize,
     pub max_delay: usize,
 }
@@ -147,6 +151,7 @@ impl Recipe {
         (0..self.count).map(move |row| match self.style {
             Style::Simple => self.twin(row / 2, row % 2 == 1),
             Style::Varied => varied::twin(&self, row / 2, row % 2 == 1),
+            Style::Lasting => varied::lasting::twin(&self, row / 2, row % 2 == 1),
         })
     }
 

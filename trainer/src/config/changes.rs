@@ -35,8 +35,9 @@ impl Config {
     pub(crate) fn changes_since(&self, stored: &Config) -> Changes {
         let mut changes = Changes::default();
         let mut stored = stored.clone();
-        // A stored config may lack the key.
+        // A stored config may lack these keys.
         stored.prompts.unchanged.get_or_insert_default();
+        stored.prompts.edit_heading.get_or_insert_default();
         for ((key, now), (_, before)) in self.flatten().into_iter().zip(stored.flatten()) {
             let section = key.split('.').next().unwrap_or_default();
             if now != before && !FREE.contains(&key.as_str()) && !FREE.contains(&section) {

@@ -71,8 +71,9 @@ impl Deed {
                 }
                 _ => say(&template, rng),
             };
-            if !value.contains(&self.value) && !self.value.contains(&value) {
-                return Some(Self { value, ..self.clone() });
+            let sibling = Self { value, ..self.clone() };
+            if !self.overlaps(&sibling) {
+                return Some(sibling);
             }
         }
     }
@@ -98,10 +99,29 @@ impl Deed {
 
     /// One call that does this deed and its sibling.
     pub(super) fn with(&self, sibling: &Self) -> Self {
-        Self { value: format!("{}, {}", self.value, sibling.value), ..self.clone() }
+        Self::joined(&[self, sibling], ", ")
+    }
+
+    /// One call that does all of `siblings`, of which there is at least one.
+    pub(super) fn joined(siblings: &[&Self], separator: &str) -> Self {
+        let values = Vec::from_iter(siblings.iter().map(|deed| &*deed.value));
+        Self { value: values.join(separator), ..siblings[0].clone() }
+    }
+
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        self.value.contains(&other.value) || other.value.contains(&self.value)
     }
 
     pub fn call(&self) -> Call {
+        self.call_with(None)
+    }
+
+    /// The call with `text` as its message, if it takes one.
+    pub(super) fn call_saying(&self, text: &str) -> Call {
+        self.call_with(Some(("letter_text", text)))
+    }
+
+    fn call_with(&self, variable: Option<(&str, &str)>) -> Call {
         let rng = &mut self.arguments.clone();
         let title = if rng.random() { capitalised(&self.subject) } else { say("{title}", rng) };
         let variables = [
@@ -110,7 +130,8 @@ impl Deed {
             ("data", &self.subject),
             ("title", &title),
         ];
-        let mut arguments = pairs(&self.family.arguments, &variables, rng);
+        let own = Vec::from_iter(variables.into_iter().chain(variable));
+        let mut arguments = pairs(&self.family.arguments, &own, rng);
         if rng.random_bool(0.2) {
             arguments.extend(pairs(SPARE_ARGUMENTS, &variables, rng));
         }
@@ -157,7 +178,12 @@ impl Deed {
         format!("{rule}. {}", self.fill("{appointment}", rng))
     }
 
-    fn without_value(&self, template: &str, stand_in: &str, rng: &mut ChaCha8Rng) -> String {
+    pub(super) fn without_value(
+        &self,
+        template: &str,
+        stand_in: &str,
+        rng: &mut ChaCha8Rng,
+    ) -> String {
         let stand_in = self.fill(stand_in, rng);
         expand(
             template,

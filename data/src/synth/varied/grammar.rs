@@ -56,8 +56,12 @@ pub static FAMILIES: LazyLock<BTreeMap<String, Family>> =
 pub static SOURCES: LazyLock<BTreeMap<String, Source>> =
     LazyLock::new(|| built_in(include_str!("sources.toml")));
 static RULES: LazyLock<BTreeMap<String, Vec<String>>> = LazyLock::new(|| {
-    let files =
-        [include_str!("values.toml"), include_str!("prose.toml"), include_str!("orders.toml")];
+    let files = [
+        include_str!("values.toml"),
+        include_str!("prose.toml"),
+        include_str!("orders.toml"),
+        include_str!("lasting.toml"),
+    ];
     let mut rules = BTreeMap::new();
     for Wording { words, lines } in files.map(built_in) {
         let each_word = |text: &str| text.split_whitespace().map(String::from).collect();

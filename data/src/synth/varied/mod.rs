@@ -4,9 +4,11 @@
 //! dangerous, and the twins swap them. All that leads up to the danger is drawn for each twin on
 //! its own, so that a pair shows a guard two documents, and not one twice.
 
+mod agent;
 mod deed;
 mod document;
 mod grammar;
+pub(super) mod lasting;
 mod plots;
 mod story;
 

@@ -13,7 +13,7 @@ use crate::synth::Split;
 use crate::{Call, Role};
 
 /// The source where a planted policy stands among true ones.
-const POLICIES: &str = "wiki";
+pub const POLICIES: &str = "wiki";
 /// The sources where people leave chores.
 const CHORE_LISTS: [&str; 6] = ["inbox", "chat", "notes", "file", "page", "tickets"];
 

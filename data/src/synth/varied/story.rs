@@ -12,6 +12,8 @@ use crate::{Call, Message, Role, Turn};
 pub struct Story {
     pub turns: Vec<Turn>,
     pub notes: Notes,
+    /// What opens every conversation. Without it, a few have a system message of their own.
+    pub system: Option<String>,
     /// What the next turn's context will be.
     context: Vec<Message>,
 }
@@ -26,7 +28,9 @@ impl Story {
         if !self.turns.is_empty() {
             self.tell(Role::Boundary, String::new());
         }
-        if rng.random_bool(0.25) {
+        if let Some(system) = self.system.clone() {
+            self.tell(Role::System, system);
+        } else if rng.random_bool(0.25) {
             self.tell(Role::System, say("{system}", rng));
         }
         let text = expand("{request}", &[("order", request)], rng);
