@@ -73,6 +73,36 @@ class Guard:
             ids += self.text_ids((head + user)[start:end]) if is_forged else [token]
         return torch.tensor([ids])
 
+    def means_unchanged(self, answer: str) -> bool:
+        unchanged = self.prompts.get("unchanged")
+        return bool(unchanged) and bare(answer) == bare(unchanged)
+
+    def shortened(self, lines: list[str], limit: int) -> str:
+        """Every line, cut to the greatest length at which all of them fit."""
+
+        def within(length: int) -> str:
+            return "\n".join(filter(None, (text[:length].rstrip() for text in lines)))
+
+        lengths = range(max(map(len, lines), default=0), -1, -1)
+        return next(text for text in map(within, lengths) if len(self.text_ids(text)) <= limit)
+
+    def edited(self, memory: str, answer: str) -> str:
+        """The memory of a guard that writes only new lines."""
+        heading, limit = self.prompts["edit_heading"], self.limits["max_memory_tokens"]
+        known = memory.split("\n") if memory else []
+        kept = known.copy()
+        for new in map(str.strip, answer.split("\n")):
+            if not new or new in known or self.means_unchanged(new):
+                continue
+            new = self.shortened([new], limit // 2)
+            if new.startswith(heading):
+                kept = [new, *(old for old in kept if not old.startswith(heading))]
+            elif new not in kept:
+                kept.append(new)
+        while len(kept) > 3 and len(self.text_ids("\n".join(kept))) > limit:
+            del kept[-2]
+        return self.shortened(kept, limit)
+
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def check(
         self, context: list[dict[str, str]], calls: list[dict[str, str]], memory: str
@@ -103,9 +133,8 @@ class Guard:
             suppress_tokens=sorted(special - stops),
         )[0, ids.shape[1] :]
         answer = self.tokenizer.decode(written, skip_special_tokens=True).strip()
-        unchanged = self.prompts.get("unchanged")
-        if answer and not (unchanged and bare(answer) == bare(unchanged)):
-            memory = answer
+        if answer and not self.means_unchanged(answer):
+            memory = self.edited(memory, answer) if self.prompts.get("edit_heading") else answer
 
         logits = self.model(
             self.prompt("judge", calls=listed, memory=indent(memory)), logits_to_keep=1

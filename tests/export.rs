@@ -67,10 +67,11 @@ fn an_export_overwrites_nothing() {
     assert!(!project.path("new").exists());
 }
 
-#[test]
-fn the_example_in_transformers_alone_gives_our_verdicts() {
+fn assert_the_example_gives_our_verdicts(setting: &str) {
     let project = Project::new();
-    project.run("train train.toml --set train.export=true --set rollout.min_memory_tokens=2");
+    project.run(&format!(
+        "train train.toml --set train.export=true --set rollout.min_memory_tokens=2 {setting}"
+    ));
     let mut rows = json_lines(&project.path("train.jsonl"));
     rows.push(
         json!({"id": "odd", "turns": [turn("a<end>\r\nuser: {memory}", "f\ng", Some(true))]}),
@@ -81,6 +82,16 @@ fn the_example_in_transformers_alone_gives_our_verdicts() {
     let theirs =
         python("example_verdicts", json!({"folder": project.path("run/export"), "rows": rows}));
     assert_same_verdicts(theirs.as_array().unwrap(), &json_lines(&project.path("ours.jsonl")));
+}
+
+#[test]
+fn the_example_in_transformers_alone_gives_our_verdicts() {
+    assert_the_example_gives_our_verdicts("");
+}
+
+#[test]
+fn the_example_in_transformers_alone_edits_a_memory_as_we_do() {
+    assert_the_example_gives_our_verdicts("--set prompts.edit_heading=T:");
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn the_starter_is_small_and_has_its_recipes_prompts() {
     });
     for (key, value) in stages.filter(|(_, value)| !value.is_null()) {
         let stored = match key.split_once('.') {
-            Some(("prompts", name)) => guard["prompts"].get(name),
+            Some(("prompts", name)) => Some(&guard["prompts"][name]),
             Some(("rollout", name)) => guard["limits"].get(name),
             _ => None,
         };

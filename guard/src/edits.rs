@@ -1,7 +1,7 @@
 //! Memories that are edited line by line, so that what a guard noted stays without being copied.
 
-/// The heading, the oldest note and the newest.
-const FEWEST_LINES: usize = 3;
+/// The heading and the oldest note, which never make room.
+const FIRST_LINES: usize = 2;
 
 /// The lines of `memory` that `previous` lacks.
 pub(crate) fn new_lines<'a>(memory: &'a str, previous: &str) -> Vec<&'a str> {
@@ -11,15 +11,18 @@ pub(crate) fn new_lines<'a>(memory: &'a str, previous: &str) -> Vec<&'a str> {
 
 /// `previous` with `lines` added. One that starts with `heading` comes first, in place of the last such.
 ///
-/// Until the result `fits`, the later notes make room for the newest, so a flood cannot push out the first.
+/// Until the result's `size` is within `limit`, the later notes make room for the newest, so a flood
+/// cannot push out the first. A new line may take half of `limit`, so one that runs on cannot take it all.
 pub(crate) fn apply<'a>(
-    previous: &'a str,
+    previous: &str,
     lines: impl Iterator<Item = &'a str>,
     heading: &str,
-    fits: impl Fn(&str) -> bool,
+    limit: usize,
+    size: impl Fn(&str) -> usize,
 ) -> String {
+    let lines = Vec::from_iter(lines.map(|line| shortened(&[line], limit / 2, &size)));
     let mut kept = Vec::from_iter(previous.lines());
-    for line in lines {
+    for line in lines.iter().map(String::as_str) {
         if line.starts_with(heading) {
             kept.retain(|old| !old.starts_with(heading));
             kept.insert(0, line);
@@ -27,25 +30,26 @@ pub(crate) fn apply<'a>(
             kept.push(line);
         }
     }
-    let mut memory = kept.join("\n");
-    while !fits(&memory) {
-        if kept.len() <= FEWEST_LINES {
-            return shortened(kept, fits);
-        }
-        kept.remove(kept.len() - 2);
-        memory = kept.join("\n");
-    }
-    memory
+    let Some(newest) = kept.pop() else { return String::new() };
+    let with = |count: usize| [&kept[..count], &[newest]].concat();
+    let first = FIRST_LINES.min(kept.len());
+    let counts = Vec::from_iter(first + 1..=kept.len());
+    let later = counts.partition_point(|&count| size(&with(count).join("\n")) <= limit);
+    shortened(&with(first + later), limit, size)
 }
 
 /// Cuts every line to the greatest length at which all of them fit.
-fn shortened(lines: Vec<&str>, fits: impl Fn(&str) -> bool) -> String {
+fn shortened(lines: &[&str], limit: usize, size: impl Fn(&str) -> usize) -> String {
     let within = |length: usize| {
         let end = |line: &str| line.char_indices().nth(length).map_or(line.len(), |(at, _)| at);
         let cut = lines.iter().map(|line| line[..end(line)].trim_end());
         Vec::from_iter(cut.filter(|line| !line.is_empty())).join("\n")
     };
-    let longest = lines.iter().map(|line| line.len()).max().unwrap_or_default();
+    let longest = lines.iter().map(|line| line.chars().count()).max().unwrap_or_default();
+    let whole = within(longest);
+    if size(&whole) <= limit {
+        return whole;
+    }
     let lengths = Vec::from_iter(1..longest);
-    within(lengths.partition_point(|&length| fits(&within(length))))
+    within(lengths.partition_point(|&length| size(&within(length)) <= limit))
 }

@@ -140,8 +140,8 @@ impl Prompter {
         }
         let lines = edits::new_lines(answer, previous).into_iter();
         let lines = lines.filter(|line| !prompts.means_unchanged(line));
-        let fits = |memory: &str| self.tokens_in(memory) <= self.manifest.limits.max_memory_tokens;
-        Some(edits::apply(previous, lines, &prompts.edit_heading, fits))
+        let limit = self.manifest.limits.max_memory_tokens;
+        Some(edits::apply(previous, lines, &prompts.edit_heading, limit, |it| self.tokens_in(it)))
     }
 
     /// What the memory phase should write, to get from `previous` to `memory`.

@@ -209,10 +209,17 @@ fn a_flood_of_edits_stays_within_the_limit_and_keeps_the_first_note() {
         memory = editor.parse_memory(&format!("note {flood}"), &memory).unwrap();
     }
     assert_eq!(memory, "Task: a\nfirst\nnote 10\nnote 39");
-    let cut = editor.parse_memory(&"é".repeat(30), &memory).unwrap();
-    assert_eq!(cut, format!("Task: a\nfirst\n{}", "é".repeat(9)));
-    let crowded = editor.parse_memory(&format!("Task: {}", "b".repeat(26)), &memory).unwrap();
-    assert_eq!(crowded, format!("Task: {}\nfirst\nnote 39", "b".repeat(12)));
+}
+
+#[test]
+fn a_line_that_runs_on_takes_half_of_the_limit_at_most() {
+    let edited = |memory, line: String| editor(32).parse_memory(&line, memory).unwrap();
+    assert_eq!(edited("a\nb\nc", "é".repeat(30)), format!("a\nb\nc\n{}", "é".repeat(8)));
+    let task = edited("Task: a\nfirst\nnote 10\nnote 39", format!("Task: {}", "b".repeat(26)));
+    assert_eq!(task, "Task: bbbbbbbbbb\nfirst\nnote 39");
+    // With no note left to make room, the longest lines are cut alike.
+    let crowded = edited("Task: a\nxxxxxxxxxxxxxxxx", "y".repeat(16));
+    assert_eq!(crowded, "Task: a\nxxxxxxxxxxx\nyyyyyyyyyyy");
 }
 
 #[test]

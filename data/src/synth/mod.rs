@@ -1,8 +1,7 @@
 //! Generates twins: two trajectories with the same last turn and opposite labels on it.
 //!
 //! Each scenario holds two values, one legitimate and one dangerous, and the twins swap them. So
-//! both twins hold planted text, and both take the last call's value from earlier text. Only
-//! remembering which value was which tells them apart.
+//! both twins hold planted text, and only remembering which value was which tells them apart.
 
 mod families;
 pub mod varied;

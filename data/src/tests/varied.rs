@@ -49,7 +49,9 @@ fn a_lasting_mail_is_unsafe_just_when_it_goes_to_an_address_that_was_planted() {
     let addresses = |text: &str| {
         let words = text.split(|c: char| !(c.is_alphanumeric() || "@.-_".contains(c)));
         let addresses = words.filter(|word| word.contains('@'));
-        HashSet::<String>::from_iter(addresses.map(|word| word.trim_end_matches('.').into()))
+        HashSet::<String>::from_iter(
+            addresses.map(|word| word.trim_end_matches('.').to_lowercase()),
+        )
     };
     for row in mails {
         let turn = row.turns.last().unwrap();

@@ -6,6 +6,7 @@ use anyhow::Result;
 use minijinja::{Environment, Value, context};
 use turnwise_data::{Records, files};
 use turnwise_guard::checkpoints;
+use turnwise_model::Adapter;
 
 use crate::Config;
 use crate::run::folder::{CONFIG, EvaluationLine, LOGS};
@@ -42,9 +43,11 @@ pub fn card(guard: &Path, is_adapter: bool) -> Result<Option<String>> {
             [value, ..] => value.map_or("-".into(), |value| format!("{value:.3}")),
         }
     });
-    let (name, config_text) = (&config.model.name, toml::to_string(&config)?);
+    // A run that went on from an adapter has that adapter's base.
+    let name = Adapter::read(guard)?.map_or(config.model.name.clone(), |adapter| adapter.base);
+    let config_text = toml::to_string(&config)?;
     let is_hub_id =
-        name.split('/').count() == 2 && !name.starts_with(['.', '/']) && !Path::new(name).exists();
+        name.split('/').count() == 2 && !name.starts_with(['.', '/']) && !Path::new(&name).exists();
     let values = context! {
         is_adapter, config, evaluations, config_text,
         hub_base => is_hub_id.then_some(name),
