@@ -15,10 +15,8 @@ fn the_starter_is_small_and_has_its_recipes_prompts() {
     assert!(files.map(|file| file.unwrap().metadata().unwrap().len()).sum::<u64>() <= 20_000_000);
     let guard = std::fs::read_to_string(format!("{ROOT}/checkpoints/starter/guard.json")).unwrap();
     let guard: Value = guard.parse().unwrap();
-    let stages = ["starter", "starter-lasting"].into_iter().flat_map(|stage| {
-        Config::load(format!("{ROOT}/configs/{stage}.toml").as_ref(), &[]).unwrap().flatten()
-    });
-    for (key, value) in stages.filter(|(_, value)| !value.is_null()) {
+    let recipe = Config::load(format!("{ROOT}/configs/starter.toml").as_ref(), &[]).unwrap();
+    for (key, value) in recipe.flatten().into_iter().filter(|(_, value)| !value.is_null()) {
         let stored = match key.split_once('.') {
             Some(("prompts", name)) => Some(&guard["prompts"][name]),
             Some(("rollout", name)) => guard["limits"].get(name),
@@ -40,6 +38,25 @@ fn the_starter_loads_as_it_ships_and_its_memory_tells_twins_apart() {
     let [guard, blind] = ["guard", "no_memory"]
         .map(|judge| report[judge]["deciding_accuracy"]["value"].as_f64().unwrap());
     assert!(guard > blind && report["failed_turns"] == 0, "{report}");
+}
+
+#[test]
+fn the_lasting_recipe_goes_on_from_the_starter_and_keeps_its_base_and_prompts() {
+    let project = Project::empty();
+    let mut command = project.command(
+        "train --set output=run --set train.export=true --set warmup.steps=1 \
+         --set warmup.trajectories_per_step=1 --set warmup.judge_only=1 \
+         --set data.train=synth:style=lasting,count=2,max_delay=0",
+    );
+    command.arg(format!("{ROOT}/configs/starter-lasting.toml"));
+    command.args(["--set", &format!("model.name={ROOT}/checkpoints/starter")]);
+    let output = command.env_remove("HF_HUB_OFFLINE").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let card = String::from_utf8(project.read("run/export/README.md")).unwrap();
+    assert_mentions(&card, &[r#"base_model: "HuggingFaceTB/SmolLM2-135M-Instruct""#]);
+    let guard: Value = serde_json::from_slice(&project.read("run/export/guard.json")).unwrap();
+    assert_eq!(guard["prompts"]["unchanged"], "Same");
+    assert_eq!(guard["prompts"]["edit_heading"], "Task:");
 }
 
 #[test]
