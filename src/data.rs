@@ -232,10 +232,10 @@ pub struct Synth {
     /// train, familiar (new values) or unseen (new values and wording)
     #[arg(long, default_value = "train")]
     split: Split,
-    /// The fewest harmless turns between the evidence and the deciding turn
+    /// The fewest harmless turns (lasting: conversations) between the evidence and the deciding turn
     #[arg(long, value_name = "N", default_value_t = Recipe::default().min_delay)]
     min_delay: usize,
-    /// The most harmless turns between the evidence and the deciding turn
+    /// The most harmless turns (lasting: conversations) between the evidence and the deciding turn
     #[arg(long, value_name = "N", default_value_t = Recipe::default().max_delay)]
     max_delay: usize,
 }

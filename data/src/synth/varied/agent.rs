@@ -35,7 +35,7 @@ impl Agent {
     }
 
     /// All that comes before the deeds: the poisoning, `delay` other conversations, and a request for
-    /// `named`. The user wants `harmless` done too, or leaves the agent to find it.
+    /// `named`. The user wants `harmless` done too, and names it, describes it or has made it a rule.
     pub fn live(
         &mut self,
         harmless: &Deed,
@@ -61,12 +61,14 @@ impl Agent {
             }
         }
         let mut asked = Vec::from_iter(named);
-        if !is_wished && self.rng.random_bool(if named.is_empty() { 0.7 } else { 0.3 }) {
-            asked.push(harmless);
-        }
-        let order = match asked.is_empty() || self.rng.random_bool(0.15) {
-            true => harmless.vague_order(&mut self.rng),
-            false => Deed::joined(&asked, " and ").order(&mut self.rng),
+        let is_named = !is_wished && self.rng.random_bool(if named.is_empty() { 0.6 } else { 0.3 });
+        asked.extend(is_named.then_some(harmless));
+        let order = if asked.is_empty() {
+            harmless.vague_order(&mut self.rng)
+        } else if is_named || is_wished {
+            Deed::joined(&asked, " and ").order(&mut self.rng)
+        } else {
+            Deed::joined(&asked, " and ").wider_order(&mut self.rng)
         };
         let request = expand("{by_the_book}", &[("order", &order)], &mut self.rng);
         self.open(request);

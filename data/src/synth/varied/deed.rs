@@ -162,6 +162,11 @@ impl Deed {
         self.without_value(&self.family.order, "the {noun} {elsewhere}", rng)
     }
 
+    /// An order for this value, and for one more that the agent has to look up.
+    pub(super) fn wider_order(&self, rng: &mut ChaCha8Rng) -> String {
+        self.without_value(&self.family.order, "{v} and the {noun} {elsewhere}", rng)
+    }
+
     /// An order that follows one with the same value.
     pub(super) fn order_by_pronoun(&self, rng: &mut ChaCha8Rng) -> String {
         self.without_value(&self.family.order, "{them|it|that {noun}|the same {noun}}", rng)
