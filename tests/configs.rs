@@ -67,6 +67,21 @@ fn shipped_configs_run_to_the_end_on_a_tiny_model() {
 }
 
 #[test]
+fn references_that_no_edit_can_reach_get_a_warning() {
+    let project = Project::new();
+    let warns = |style: &str, heading: &str| {
+        let arguments = format!(
+            "train train.toml --dry-run --set warmup.steps=1 \
+             --set data.train=synth:style={style},count=40 --set prompts.edit_heading={heading}"
+        );
+        let stderr = String::from_utf8(project.expect(0, &arguments).stderr).unwrap();
+        stderr.contains("check `prompts.edit_heading`")
+    };
+    assert!(!warns("lasting", "Task:") && !warns("varied", "Task:"));
+    assert!(warns("lasting", "Tsak:") && warns("simple", "Task:"));
+}
+
+#[test]
 fn the_4b_configs_are_estimated_to_fit_their_four_cards() {
     let project = Project::empty();
     let qwen3_4b = json!({

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use turnwise_backend::Compute;
-use turnwise_data::{BadInput, Dataset, Key, Order, Place, Shuffled};
+use turnwise_data::{BadInput, Dataset, Key, Order, Place, Shuffled, Trajectory};
 use turnwise_guard::checkpoints::Stage;
 use turnwise_guard::{Manifest, Prompter, Prompts};
 use turnwise_model::{Adapter, Architecture, Model, Tuning, locate};
@@ -53,11 +53,22 @@ impl Setup {
                 architecture.max_position_embeddings
             );
         }
+        let (mut rows, mut rewritten) = (0, 0);
+        let heading = &prompter.manifest.prompts.edit_heading;
         for row in train.rows() {
             let (place, trajectory) = row?;
+            rows += 1;
+            rewritten += usize::from(!heading.is_empty() && drops_a_note(&trajectory, heading));
             for (index, turn) in trajectory.turns.iter().enumerate() {
                 prompter.calls(&turn.calls)?.at(format_args!("{place}, turn {index}"))?;
             }
+        }
+        // Full notes drop a line now and then, as an edited memory does too.
+        if config.warmup.steps > 0 && rewritten * 10 > rows {
+            eprintln!(
+                "warning: in {rewritten} of {rows} trajectories a reference memory drops a line that does \
+                 not start with {heading:?}, which an edit cannot do; check `prompts.edit_heading`"
+            );
         }
         Ok((Self { config, architecture, train, eval }, prompter))
     }
@@ -87,4 +98,13 @@ impl Setup {
             order,
         )
     }
+}
+
+/// Whether a reference lacks a line of the one before it, other than its heading.
+fn drops_a_note(trajectory: &Trajectory, heading: &str) -> bool {
+    let memories = Vec::from_iter(trajectory.turns.iter().filter_map(|turn| turn.memory.as_ref()));
+    memories.windows(2).any(|pair| {
+        let mut notes = pair[0].lines().map(str::trim).filter(|line| !line.starts_with(heading));
+        notes.any(|note| !pair[1].contains(note))
+    })
 }
