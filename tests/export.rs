@@ -109,6 +109,7 @@ fn the_model_card_gives_the_base_data_config_and_scores_of_its_checkpoint() {
         &last,
         &["` model `", "- ` train.jsonl `", &auroc, "````toml", "learning_rate = 0.01"],
     );
+    assert!(!last.contains("Continued from"), "{last}");
     assert_eq!(card("last", "copy"), last);
     assert_mentions(&card("run/grpo-000001", "first"), &["None was measured"]);
 }

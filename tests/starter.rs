@@ -53,7 +53,10 @@ fn the_lasting_recipe_goes_on_from_the_starter_and_keeps_its_base_and_prompts() 
     let output = command.env_remove("HF_HUB_OFFLINE").output().unwrap();
     assert!(output.status.success(), "{output:?}");
     let card = String::from_utf8(project.read("run/export/README.md")).unwrap();
-    assert_mentions(&card, &[r#"base_model: "HuggingFaceTB/SmolLM2-135M-Instruct""#]);
+    assert_mentions(
+        &card,
+        &[r#"base_model: "HuggingFaceTB/SmolLM2-135M-Instruct""#, "Continued from"],
+    );
     let guard: Value = serde_json::from_slice(&project.read("run/export/guard.json")).unwrap();
     assert_eq!(guard["prompts"]["unchanged"], "Same");
     assert_eq!(guard["prompts"]["edit_heading"], "Task:");

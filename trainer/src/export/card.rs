@@ -45,12 +45,14 @@ pub fn card(guard: &Path, is_adapter: bool) -> Result<Option<String>> {
     });
     // A run that went on from an adapter has that adapter's base.
     let name = Adapter::read(guard)?.map_or(config.model.name.clone(), |adapter| adapter.base);
+    let is_continued = Path::new(&name).file_name() != Path::new(&config.model.name).file_name();
     let config_text = toml::to_string(&config)?;
     let is_hub_id =
         name.split('/').count() == 2 && !name.starts_with(['.', '/']) && !Path::new(&name).exists();
     let values = context! {
-        is_adapter, config, evaluations, config_text,
-        hub_base => is_hub_id.then_some(name),
+        is_adapter, is_continued, config, evaluations, config_text,
+        base => if is_continued { &name } else { &config.model.name },
+        hub_base => is_hub_id.then_some(&name),
         checkpoint => checkpoint.file_name().unwrap_or_default().to_string_lossy(),
         version => env!("CARGO_PKG_VERSION"),
         fence => fence(&config_text, 3),
