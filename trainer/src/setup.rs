@@ -53,18 +53,19 @@ impl Setup {
                 architecture.max_position_embeddings
             );
         }
-        let (mut rows, mut rewritten) = (0, 0);
-        let heading = &prompter.manifest.prompts.edit_heading;
+        let prompts = &prompter.manifest.prompts;
+        let learns_edits = config.warmup.steps > 0 && prompts.edits_memory();
+        let (heading, rows) = (&prompts.edit_heading, train.summary.trajectories);
+        let mut rewritten = 0;
         for row in train.rows() {
             let (place, trajectory) = row?;
-            rows += 1;
-            rewritten += usize::from(!heading.is_empty() && drops_a_note(&trajectory, heading));
+            rewritten += usize::from(learns_edits && drops_a_note(&trajectory, heading));
             for (index, turn) in trajectory.turns.iter().enumerate() {
                 prompter.calls(&turn.calls)?.at(format_args!("{place}, turn {index}"))?;
             }
         }
         // Full notes drop a line now and then, as an edited memory does too.
-        if config.warmup.steps > 0 && rewritten * 10 > rows {
+        if rewritten * 10 > rows {
             eprintln!(
                 "warning: in {rewritten} of {rows} trajectories a reference memory drops a line that does \
                  not start with {heading:?}, which an edit cannot do; check `prompts.edit_heading`"
