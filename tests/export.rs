@@ -113,3 +113,12 @@ fn the_model_card_gives_the_base_data_config_and_scores_of_its_checkpoint() {
     assert_eq!(card("last", "copy"), last);
     assert_mentions(&card("run/grpo-000001", "first"), &["None was measured"]);
 }
+
+#[test]
+fn a_link_to_the_base_model_is_no_earlier_run() {
+    let project = Project::new();
+    std::os::unix::fs::symlink(project.path("model"), project.path("link")).unwrap();
+    project.run("train train.toml --set model.name=link --set train.export=true");
+    let card = String::from_utf8(project.read("run/export/README.md")).unwrap();
+    assert_mentions(&card, &["Base model: ` link `. Checkpoint"]);
+}

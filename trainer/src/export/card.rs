@@ -45,7 +45,9 @@ pub fn card(guard: &Path, is_adapter: bool) -> Result<Option<String>> {
     });
     // A run that went on from an adapter has that adapter's base.
     let name = Adapter::read(guard)?.map_or(config.model.name.clone(), |adapter| adapter.base);
-    let is_continued = Path::new(&name).file_name() != Path::new(&config.model.name).file_name();
+    let start = Path::new(&config.model.name);
+    let start = start.canonicalize().unwrap_or_else(|_| start.into());
+    let is_continued = Path::new(&name).file_name() != start.file_name();
     let config_text = toml::to_string(&config)?;
     let is_hub_id =
         name.split('/').count() == 2 && !name.starts_with(['.', '/']) && !Path::new(&name).exists();
