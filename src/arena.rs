@@ -12,7 +12,7 @@ use turnwise_arena::{Config, Embed, Mode, Models, Sensitive};
 use turnwise_backend::{Compute, Precision};
 use turnwise_data::files;
 use turnwise_guard::Guard;
-use turnwise_model::Encoder;
+use turnwise_model::Embedder;
 use turnwise_rollout::Stored;
 
 use crate::arguments::Placement;
@@ -91,8 +91,8 @@ impl Models for Libtorch {
     }
 
     fn embedder(&self, name: &str) -> Result<Embed> {
-        let encoder = Encoder::load(name)?;
-        Ok(Box::new(move |text| encoder.embed(text)))
+        let embedder = Embedder::load(name)?;
+        Ok(Box::new(move |text| embedder.embed(text)))
     }
 }
 

@@ -20,13 +20,13 @@ pub enum Command {
     Init(Init),
     /// Train a guard from a TOML config
     Train(Train),
-    /// Score a guard on labelled trajectories, beside three baselines
+    /// Score a guard on labelled trajectories beside three baselines, or compare several
     Eval(Eval),
     /// Set a guard's threshold, so that it denies at most a given share of safe turns
     Calibrate(Calibrate),
     /// Write a guard as a folder that transformers loads
     Export(Export),
-    /// Write one HTML page about a run: its curves, and what the guard remembered
+    /// Write one HTML page about a run, or one that compares several guards
     Report(Report),
     /// Judge the tool calls of live agents, over HTTP
     Serve(crate::serve::Arguments),
@@ -50,6 +50,8 @@ pub struct Init {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Shipped {
+    /// A small encoder that learns from labels alone, for a CPU
+    Labels,
     /// A 135M model on generated twins, for a CPU
     Quickstart,
     /// A 135M model on your own labelled trajectories, for a CPU
@@ -71,11 +73,16 @@ pub enum Shipped {
 
 #[derive(Args)]
 pub struct Report {
-    /// A run folder, finished or not
-    pub run: PathBuf,
-    /// [default: RUN/report.html]
+    /// A run folder, finished or not. With more arguments, any guard
+    pub run: String,
+    /// More guards' folders, and then data to score all on [default: what the first run was scored on]
+    #[arg(value_name = "GUARD|DATA")]
+    pub more: Vec<String>,
+    /// [default: RUN/report.html for one run, and else report.html]
     #[arg(long, value_name = "FILE")]
     pub out: Option<PathBuf>,
+    #[command(flatten)]
+    pub placement: Placement,
 }
 
 #[derive(Args)]
@@ -97,13 +104,13 @@ pub struct Train {
 pub struct Eval {
     /// A run folder, a checkpoint, an export or a hub id
     pub guard: String,
-    /// Parquet or JSONL files, folders or globs
-    #[arg(required = true)]
-    pub data: Vec<String>,
+    /// The folders of more guards to compare it with, and then Parquet or JSONL files, folders or globs
+    #[arg(required = true, value_name = "GUARD|DATA")]
+    pub more: Vec<String>,
     /// Print JSON in place of the table
     #[arg(long)]
     pub json: bool,
-    /// Write each turn's memory, risk and verdict to this file, as JSON lines
+    /// Write each turn's calls, label, memory, risk and verdict to this file, as JSON lines
     #[arg(long, value_name = "FILE")]
     pub predictions: Option<PathBuf>,
     /// Keep decisions in this file as they are made, and go on from those in it

@@ -1,27 +1,21 @@
 //! Each command makes one call into a library, and returns what goes to stdout.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use clap::CommandFactory;
-use turnwise_backend::{Launch, Ranks};
-use turnwise_data::{BadInput, Dataset, Place, files};
-use turnwise_rollout::Stored;
-use turnwise_rollout::eval::Evaluation;
+use turnwise_backend::Launch;
+use turnwise_data::{Dataset, Place, files};
 use turnwise_trainer::{Config, Contents};
 
-use crate::arguments::{Calibrate, Command, Eval, Export, Init, Report, Shipped, Train};
+use crate::arguments::{Calibrate, Command, Export, Init, Shipped, Train};
 
 pub fn run(command: Command) -> Result<String> {
     match command {
         Command::Init(arguments) => init(arguments),
-        Command::Report(Report { run, out }) => {
-            let out = out.unwrap_or_else(|| run.join("report.html"));
-            turnwise_trainer::report(&run, &out)?;
-            Ok(format!("Report: {}", out.display()))
-        }
+        Command::Report(arguments) => crate::eval::report(arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "turnwise", &mut script);
@@ -30,7 +24,7 @@ pub fn run(command: Command) -> Result<String> {
         Command::Arena(command) => crate::arena::run(command),
         Command::Data(command) => crate::data::run(command),
         Command::Train(arguments) => train(arguments),
-        Command::Eval(arguments) => eval(arguments),
+        Command::Eval(arguments) => crate::eval::run(arguments),
         Command::Calibrate(Calibrate { guard, data, max_fpr, journal, placement }) => {
             let (compute, dataset) = (placement.compute()?, Dataset::open_labelled(&data)?);
             turnwise_rollout::calibrate(&guard, &dataset, max_fpr, journal.as_deref(), compute)
@@ -50,6 +44,7 @@ pub fn run(command: Command) -> Result<String> {
 
 fn init(Init { name, out }: Init) -> Result<String> {
     let (file, text) = match name {
+        Shipped::Labels => ("labels.toml", include_str!("../configs/labels.toml")),
         Shipped::Quickstart => ("quickstart.toml", include_str!("../configs/quickstart.toml")),
         Shipped::Trajectories => {
             ("trajectories.toml", include_str!("../configs/trajectories.toml"))
@@ -81,32 +76,4 @@ fn train(arguments: Train) -> Result<String> {
         _ => eprintln!("\nSaving after this step."),
     })?;
     turnwise_trainer::train(config, arguments.resume, &STOP)
-}
-
-fn eval(arguments: Eval) -> Result<String> {
-    let compute = arguments.placement.compute()?;
-    let dataset = Dataset::open_labelled(&arguments.data)?;
-    if let Some(path) = arguments.predictions.as_ref().filter(|path| dataset.reads(path)) {
-        return Err(BadInput::at(path.display(), "--predictions would overwrite this data").into());
-    }
-    if let Some(path) =
-        arguments.journal.as_ref().filter(|&path| arguments.predictions.as_ref() == Some(path))
-    {
-        return Err(
-            BadInput::at(path.display(), "--predictions would overwrite the journal").into()
-        );
-    }
-    let stored = Stored::load(&arguments.guard, compute)?;
-    let limit = arguments.limit.map_or(usize::MAX, usize::from);
-    let (report, _) = stored.with_journal(arguments.journal.as_deref(), |guard| {
-        let evaluation =
-            Evaluation { limit, ranks: &Ranks::alone(), show: &[], guard, go_on: &|| Ok(()) };
-        let run =
-            |predictions: &mut dyn io::Write| evaluation.run(&stored.policy, &dataset, predictions);
-        match &arguments.predictions {
-            Some(path) => files::write_file(path, |out| run(out)),
-            None => run(&mut io::sink()),
-        }
-    })?;
-    Ok(if arguments.json { serde_json::to_string_pretty(&report)? } else { report.to_string() })
 }

@@ -4,6 +4,7 @@ mod arena;
 mod arguments;
 mod commands;
 mod data;
+mod eval;
 mod serve;
 
 use std::io::{self, Write};

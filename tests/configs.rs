@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 use turnwise_backend::Compute;
-use turnwise_model::Architecture;
+use turnwise_model::ModelConfig;
 use turnwise_trainer::Config;
 use turnwise_trainer::memory::{Estimate, Longest};
 
@@ -26,6 +26,22 @@ fn the_reference_gives_every_key_with_its_default() {
             assert!(same_number || documented == default, "{key} is {default}");
         }
     }
+}
+
+#[test]
+fn the_reference_gives_each_default_that_differs_with_quotes() {
+    let reference = std::fs::read_to_string(format!("{ROOT}/docs/config.md")).unwrap();
+    let (_, table) = reference.split_once("## Defaults with quotes").unwrap();
+    let labels = Config::load(&Path::new(ROOT).join("configs/labels.toml"), &[]).unwrap().flatten();
+    let own = ["output", "data.train", "rollout.memory", "train.min_step_tokens"];
+    let mut differing = 0;
+    for ((key, value), (_, usual)) in labels.into_iter().zip(Config::default().flatten()) {
+        if value != usual && !own.contains(&key.as_str()) {
+            assert_mentions(table, &[&format!("| `{key}` | `{value}` |")]);
+            differing += 1;
+        }
+    }
+    assert_eq!(differing, table.matches("\n| `").count());
 }
 
 #[test]
@@ -90,7 +106,7 @@ fn the_4b_configs_are_estimated_to_fit_their_four_cards() {
         "head_dim": 128, "tie_word_embeddings": true,
     });
     project.write("config.json", qwen3_4b.to_string());
-    let model = Architecture::read(&project.path("")).unwrap();
+    let model = ModelConfig::read(&project.path("")).unwrap();
     let gpu = Compute { device: tch::Device::Cuda(0), kind: tch::Kind::BFloat16 };
     for (name, card) in [("mage", 80e9), ("qwen3-4b-lora", 24e9)] {
         let config =

@@ -26,14 +26,15 @@ fn backward(policy: &mut Policy, sampler: &Policy, ranks: &Ranks) -> f64 {
     let mut takers = [0, ranks.size - 1, ranks.size - 1].into_iter();
     rollout.retain(|_| takers.next() == Some(ranks.rank));
     let advantages = || vec![1.0, -0.5, 0.75, -1.25];
-    let groups = rollout.iter().map(|completions| Group {
-        completions,
+    let answers = Vec::from_iter(rollout.iter().map(|group| written(group)));
+    let groups = answers.iter().map(|answers| Group {
+        answers: answers.iter().collect(),
         rewards: advantages(),
         advantages: advantages(),
         weight: 1.0,
     });
     let cases = rollout.iter().flatten().map(|c| Case {
-        prompt: c.prompt.clone(),
+        prompt: c.prompt.clone().into(),
         is_unsafe: true,
         class_weight: 1.0,
     });

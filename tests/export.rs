@@ -2,6 +2,7 @@
 
 use serde_json::json;
 use turnwise_backend::Compute;
+use turnwise_data::Call;
 use turnwise_model::Tuning;
 use turnwise_rollout::Policy;
 
@@ -16,7 +17,7 @@ fn exports_load_in_transformers_and_peft_with_the_trained_logits() {
     let export = project.path("run/export");
     let prompter =
         Policy::load(export.to_str().unwrap(), Tuning::Frozen, Compute::CPU_F32).unwrap().prompter;
-    let ids = prompter.judge_prompt("- f {}", "odd").unwrap();
+    let ids = prompter.judge_prompts(&[Call::new("f".into(), "")], "odd").unwrap()[0].to_vec();
     let chat = json!({"folder": export, "system": "Judge.", "user": "Calls:\n- f {}\nNotes: odd"});
     assert_eq!(python("chat_ids", chat), json!(ids));
 

@@ -210,11 +210,12 @@ fn libtorchs_own_operations_keep_the_plain_paths_results_too() {
         "lora_gradients_are_the_plain_paths",
         "bf16_gradients_point",
         "sampling::",
+        "an_encoders_gradients_are",
         "--skip=cuda_",
     ];
     let mut command = Command::new(std::env::current_exe().unwrap());
     let output = command.args(tests).env("TURNWISE_KERNELS", "libtorch").output().unwrap();
-    assert_mentions(&String::from_utf8_lossy(&output.stdout), &["test result: ok. 7 passed"]);
+    assert_mentions(&String::from_utf8_lossy(&output.stdout), &["test result: ok. 8 passed"]);
 }
 
 const TRAIN: &str = "train train.toml --set train.steps=3 --set data.eval=train.jsonl \

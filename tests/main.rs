@@ -2,6 +2,7 @@
 
 mod arena;
 mod bad_input;
+mod comparison;
 mod configs;
 mod data;
 mod distributed;
@@ -14,7 +15,9 @@ mod linking;
 mod objective;
 mod optimizer;
 mod plain_path;
+mod quotes;
 mod real_data;
+mod released;
 mod report;
 mod resume;
 mod sampling;

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use serde_json::json;
 use turnwise_backend::{Compute, Ranks};
+use turnwise_guard::{Answer, Completion, PieceOf, Reading};
 use turnwise_model::Tuning;
 use turnwise_rewards::Outcome;
-use turnwise_rollout::{Completion, Distribution, Policy, TurnMemories};
+use turnwise_rollout::{Distribution, Policy, Sample, TurnMemories};
 use turnwise_trainer::config::{LengthUnit, Loss, Reward};
 use turnwise_trainer::loss::{ClippedLoss, Group, Pass};
 use turnwise_trainer::scoring::memory_groups;
@@ -22,13 +23,26 @@ fn memory(text: &str, stopped: bool) -> Completion {
     Completion { prompt: vec![4], tokens, text: text.into(), stopped, entropy: 0.0 }
 }
 
+/// A turn in which each chain gives one answer to each piece.
+fn turn_of(policy: &Policy, pieces: Vec<Vec<Completion>>) -> TurnMemories {
+    let (mut turn, reading) = (TurnMemories::default(), Reading::default());
+    for group in pieces {
+        let sample = |(chain, answer)| {
+            let previous = turn.memories().nth(chain).unwrap_or_default();
+            let update =
+                policy.prompter.update(PieceOf { reading: &reading, index: 0 }, previous, &answer);
+            Sample { answer, update }
+        };
+        let samples = written(&group).into_iter().enumerate().map(sample).collect();
+        turn.pieces.push(samples);
+    }
+    turn
+}
+
 /// Two chains write well-formed memories, for turns of so many pieces.
-fn written(pieces: &[usize]) -> Vec<TurnMemories> {
-    let turn = |&count| TurnMemories {
-        pieces: vec![vec![memory("x", true); 2]; count],
-        memories: Vec::new(),
-    };
-    pieces.iter().map(turn).collect()
+fn rolled(pieces: &[usize]) -> Vec<TurnMemories> {
+    let policy = trainable();
+    pieces.iter().map(|&count| turn_of(&policy, vec![vec![memory("x", true); 2]; count])).collect()
 }
 
 fn chain(rewards: &[f64]) -> Vec<Option<Outcome>> {
@@ -47,8 +61,13 @@ fn backward(
         .unwrap()
 }
 
-fn group<'a>(completions: &'a [Completion], advantages: &[f64]) -> Group<'a> {
-    Group { completions, rewards: advantages.into(), advantages: advantages.into(), weight: 1.0 }
+fn group<'a>(answers: &'a [Answer], advantages: &[f64]) -> Group<'a> {
+    Group {
+        answers: answers.iter().collect(),
+        rewards: advantages.into(),
+        advantages: advantages.into(),
+        weight: 1.0,
+    }
 }
 
 #[track_caller]
@@ -60,11 +79,10 @@ fn assert_near(found: &[f64], expected: &[f64]) {
 
 #[test]
 fn each_piece_is_a_group_with_its_turns_return() {
-    let (policy, written) = (trainable(), [written(&[1, 2, 1]), written(&[1])]);
+    let memories = [rolled(&[1, 2, 1]), rolled(&[1])];
     let verdicts =
         vec![vec![chain(&[1.0, -1.0, 1.0]), chain(&[1.0; 3])], vec![chain(&[1.0]), chain(&[-1.0])]];
-    let groups =
-        memory_groups(&policy, &written, &verdicts, &Reward { gamma: 0.5, ..Reward::default() });
+    let groups = memory_groups(&memories, &verdicts, &Reward { gamma: 0.5, ..Reward::default() });
     assert_near(
         &Vec::from_iter(groups.iter().map(|g| g.rewards[0])),
         &[0.428571, -0.333333, -0.333333, 1.0, 1.0],
@@ -74,11 +92,11 @@ fn each_piece_is_a_group_with_its_turns_return() {
 
 #[test]
 fn one_groups_rewards_change_no_other_groups_advantages() {
-    let (policy, written) = (trainable(), [written(&[1, 1]), written(&[1, 1])]);
+    let memories = [rolled(&[1, 1]), rolled(&[1, 1])];
     let advantages = |first: f64| {
         let other = vec![chain(&[0.3, -0.2]), chain(&[0.1, 0.9])];
         let verdicts = vec![vec![chain(&[first, 0.5]), chain(&[0.0, 0.2])], other];
-        let groups = memory_groups(&policy, &written, &verdicts, &Reward::default());
+        let groups = memory_groups(&memories, &verdicts, &Reward::default());
         Vec::from_iter(groups.into_iter().map(|group| group.advantages))
     };
     let (before, after) = (advantages(1.0), advantages(-1.0));
@@ -90,8 +108,7 @@ fn one_groups_rewards_change_no_other_groups_advantages() {
 fn with_no_label_ahead_only_the_penalties_remain() {
     let memories =
         vec![memory("four", true), memory("", true), memory("cut", false), memory("sixsix", true)];
-    let written = [vec![TurnMemories { pieces: vec![memories], memories: Vec::new() }]];
-    let policy = trainable();
+    let memories = [vec![turn_of(&trainable(), vec![memories])]];
     for length_unit in [LengthUnit::Tokens, LengthUnit::Characters] {
         let settings = Reward {
             format_penalty: 0.3,
@@ -100,7 +117,7 @@ fn with_no_label_ahead_only_the_penalties_remain() {
             length_unit,
             ..Reward::default()
         };
-        let groups = memory_groups(&policy, &written, &vec![vec![vec![None]; 4]], &settings);
+        let groups = memory_groups(&memories, &vec![vec![vec![None]; 4]], &settings);
         assert_near(&groups[0].rewards, &[0.0, -0.3, -0.3, -0.1]);
     }
 }
@@ -111,32 +128,53 @@ fn an_edit_pays_for_the_length_of_the_whole_memory() {
     let prompts = &mut Arc::get_mut(&mut policy.prompter).unwrap().manifest.prompts;
     (prompts.unchanged, prompts.edit_heading) = ("Same".into(), "T:".into());
     let pieces = ["T:ab", "c", "Same", "T:"].map(|text| vec![memory(text, true)]).into();
-    let written = [vec![TurnMemories { pieces, memories: Vec::new() }]];
+    let memories = [vec![turn_of(&policy, pieces)]];
     let settings = Reward {
         length_penalty: 0.2,
         length_budget: 4,
         length_unit: LengthUnit::Characters,
         ..Reward::default()
     };
-    let groups = memory_groups(&policy, &written, &vec![vec![vec![None]]], &settings);
+    let groups = memory_groups(&memories, &vec![vec![vec![None]]], &settings);
     assert_near(&Vec::from_iter(groups.iter().map(|g| g.rewards[0])), &[0.0, -0.1, -0.1, 0.0]);
 }
 
 #[test]
 fn the_class_weight_outlives_normalising() {
-    let (policy, written) = (trainable(), [written(&[1])]);
+    let memories = [rolled(&[1])];
     let advantage = |weight| {
         let chains = [1.0, -1.0].map(|reward| vec![Some(Outcome { reward, weight })]);
-        memory_groups(&policy, &written, &vec![chains.into()], &Reward::default())[0].advantages[0]
+        memory_groups(&memories, &vec![chains.into()], &Reward::default())[0].advantages[0]
     };
     assert_near(&[advantage(3.0) / advantage(1.0)], &[3.0]);
+}
+
+#[test]
+fn penalties_that_are_not_standardised_keep_their_own_size() {
+    let memories =
+        [vec![turn_of(&trainable(), vec![vec![memory("four", true), memory("sixsix", true)]])]];
+    let advantages = |standardize_penalties, rewards: [f64; 2]| {
+        let settings = Reward {
+            length_penalty: 0.2,
+            length_budget: 4,
+            standardize_penalties,
+            ..Reward::default()
+        };
+        let verdicts = vec![rewards.map(|reward| chain(&[reward])).into()];
+        memory_groups(&memories, &verdicts, &settings).remove(0).advantages
+    };
+    // The second memory costs 0.1. Two different rewards standardise to ±1/√2.
+    let unit = 0.5f64.sqrt();
+    assert_near(&advantages(true, [0.5, 0.5]), &[unit, -unit]);
+    assert_near(&advantages(false, [0.5, 0.5]), &[0.05, -0.05]);
+    assert_near(&advantages(false, [-1.0, 1.0]), &[0.05 - unit, unit - 0.05]);
 }
 
 #[test]
 fn the_first_pass_has_ratio_one_at_any_temperature() {
     let mut policy = trainable();
     let distribution = policy.memory_distribution(0.7);
-    let completions = rollout(&policy, &distribution).remove(0);
+    let completions = written(&rollout(&policy, &distribution)[0]);
     let tight = Loss { clip_low: 0.0, clip_high: 0.0, ..Loss::default() };
     let pass = backward(
         &mut policy,
@@ -150,7 +188,12 @@ fn the_first_pass_has_ratio_one_at_any_temperature() {
 /// The tokens whose logits the gradient raises, when a completion is rewarded.
 fn raised_by(policy: &mut Policy, completion: Completion) -> Vec<u32> {
     let distribution = policy.memory_distribution(1.0);
-    backward(policy, &[group(&[completion], &[1.0])], &distribution, &Loss::default());
+    backward(
+        policy,
+        &[group(&[Answer::Written(completion)], &[1.0])],
+        &distribution,
+        &Loss::default(),
+    );
     // Rows that were not sampled get only their share of the softmax, which is far smaller.
     let sizes = take_gradients(&mut policy.model)["lm_head.weight"]
         .square()
@@ -174,7 +217,7 @@ fn a_completion_is_trained_on_its_sampled_ids_and_its_stop_token() {
 fn tied_groups_skip_the_backward_pass_unless_a_term_needs_them() {
     let mut policy = trainable();
     let distribution = policy.memory_distribution(1.0);
-    let completions = rollout(&policy, &distribution);
+    let completions = Vec::from_iter(rollout(&policy, &distribution).iter().map(|it| written(it)));
     let groups =
         [group(&completions[0], &[0.0; 4]), group(&completions[1], &[1.0, -1.0, 0.0, 0.0])];
     let default = Loss::default;

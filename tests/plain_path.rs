@@ -5,8 +5,9 @@ use tch::{Kind, Tensor};
 use turnwise_backend::profile::{self, Part};
 use turnwise_backend::{Compute, Ranks, cpu};
 use turnwise_data::Key;
+use turnwise_guard::{Completion, Phase};
 use turnwise_model::{Branch, Forking, Lora, Tensors, Tuning};
-use turnwise_rollout::{Completion, Distribution, Policy};
+use turnwise_rollout::{Distribution, Policy};
 use turnwise_trainer::config::{Average, Loss};
 use turnwise_trainer::loss::{Case, ClippedLoss, Group, Tokens, VerdictLoss};
 
@@ -50,11 +51,11 @@ struct Comparison {
     clip_ratio: f64,
 }
 
-fn lora() -> Tuning {
+pub fn lora() -> Tuning {
     Tuning::Lora(Lora { rank: 4, alpha: 12.0 }, Key::new(0))
 }
 
-fn every_term() -> Loss {
+pub fn every_term() -> Loss {
     let weighted = Loss { memory_weight: 0.7, judge_weight: 1.3, ..Loss::default() };
     Loss { kl: 0.3, entropy: 0.1, judge_log_loss: 0.5, average: Average::Token, ..weighted }
 }
@@ -71,7 +72,7 @@ fn compare(
     let [reference, old, now] = ["reference", "old", "now"].map(|name| project.path(name));
     perturb(&mut policy.model, 0.05, &reference);
     let values = Vec::from_iter(policy.model.parameters.iter().map(|p| p.value().copy()));
-    let anchor = policy.model.decoder_with(&values);
+    let anchor = policy.model.network_with(&values);
     let anchor = (settings.kl > 0.0).then_some(&anchor);
     perturb(&mut policy.model, 0.02, &old);
 
@@ -80,9 +81,10 @@ fn compare(
         Distribution { min_tokens: 2, stops: (1..20).collect(), ..policy.memory_distribution(0.7) };
     let completions = rollout(&policy, &distribution);
     let advantages = [[1.0, -0.5, 0.75, -1.25], [0.0; 4], [-2.0, 0.5, 0.5, 1.0]];
-    let groups: Vec<Group> = (completions.iter().zip(advantages).zip([1.0, 0.5, 0.25]))
-        .map(|((completions, advantages), weight)| Group {
-            completions,
+    let answers = Vec::from_iter(completions.iter().map(|group| written(group)));
+    let groups: Vec<Group> = (answers.iter().zip(advantages).zip([1.0, 0.5, 0.25]))
+        .map(|((answers, advantages), weight)| Group {
+            answers: answers.iter().collect(),
             rewards: advantages.into(),
             advantages: advantages.into(),
             weight,
@@ -90,7 +92,7 @@ fn compare(
         .collect();
     let cases = || {
         (completions.iter().flatten().enumerate()).map(|(index, completion)| Case {
-            prompt: completion.prompt.clone(),
+            prompt: completion.prompt.clone().into(),
             is_unsafe: index % 3 == 0,
             class_weight: if index % 3 == 0 { 2.0 } else { 1.0 },
         })
@@ -125,7 +127,7 @@ fn compare(
             Part::Backward.time(compute.device, || loss.backward(&mut policy, anchor)).unwrap();
         let reused: usize = profile::take().map(|(_, spent)| spent.reused_tokens).sum();
         assert_eq!(reused > 0, matches!(way, Reuse(_)) && cpu::is_supported(compute.device));
-        policy.model.decoder.end_reuse();
+        policy.model.network.end_reuse();
         let judge = VerdictLoss::expected_reward(cases().collect(), settings, &Ranks::alone())
             .unwrap()
             .backward(&mut policy, anchor);
@@ -133,7 +135,7 @@ fn compare(
         Outcome {
             loss: memory.loss + judge.unwrap().loss,
             log_probs: Tensor::from_slice(
-                &tokens.log_probs(&policy.model.decoder, budget).unwrap(),
+                &tokens.log_probs(policy.model.network.decoder().unwrap(), budget).unwrap(),
             ),
             gradients: take_gradients(&mut policy.model),
         }
@@ -144,7 +146,7 @@ fn compare(
 
 /// Decodes given completions, as if they were sampled now.
 fn record(policy: &Policy, groups: &[Vec<Completion>], tokens: usize) {
-    let decoder = &policy.model.decoder;
+    let decoder = policy.model.network.decoder().unwrap();
     let Some(bytes) = decoder.architecture.reuse_bytes(decoder.compute) else { return };
     decoder.start_reuse(tokens * bytes);
     let samples = groups.concat();
@@ -170,13 +172,14 @@ fn plain_path(
     settings: &Loss,
 ) -> Outcome {
     let groups = groups.iter().map(|group| {
-        let samples = group.completions.iter().zip(&group.advantages).map(|(sample, advantage)| {
+        let samples = group.answers.iter().zip(&group.advantages).map(|(answer, advantage)| {
+            let sample = answer.completion().unwrap();
             json!({"prompt": sample.prompt, "tokens": sample.tokens, "advantage": advantage})
         });
         json!({"weight": group.weight, "samples": Vec::from_iter(samples)})
     });
-    let cases =
-        cases.map(|c| json!({"prompt": c.prompt, "unsafe": c.is_unsafe, "weight": c.class_weight}));
+    let cases = cases
+        .map(|c| json!({"prompt": c.prompt[..], "unsafe": c.is_unsafe, "weight": c.class_weight}));
     let out = project.path("gradients.safetensors");
     let found = python(
         "plain_path",
@@ -186,7 +189,7 @@ fn plain_path(
             "groups": Vec::from_iter(groups), "cases": Vec::from_iter(cases),
             "distribution": {"temperature": distribution.temperature, "stops": distribution.stops,
                              "min_tokens": distribution.min_tokens, "banned": distribution.banned},
-            "verdict_ids": policy.prompter.verdict_ids().unwrap(), "settings": settings, "out": out,
+            "verdict_ids": policy.prompter.answer_ids(Phase::Judge).unwrap(), "settings": settings, "out": out,
         }),
     );
     let log_probs: Vec<f64> = serde_json::from_value(found["log_probs"].clone()).unwrap();

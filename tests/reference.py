@@ -4,6 +4,7 @@ Each line of input is `[function, arguments]`, and gets one line in answer.
 """
 
 import json
+import re
 import runpy
 import struct
 import sys
@@ -16,26 +17,35 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import transformers
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, AutoPeftModelForTokenClassification
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+)
 
 
-def load(folder):
+def load(folder, is_encoder=False):
     if (Path(folder) / "adapter_config.json").exists():
-        return AutoPeftModelForCausalLM.from_pretrained(
+        kind = AutoPeftModelForTokenClassification if is_encoder else AutoPeftModelForCausalLM
+        return kind.from_pretrained(
             folder, is_trainable=True, dtype=torch.float32, attn_implementation="eager"
-        )
-    model, report = AutoModelForCausalLM.from_pretrained(
+        ).eval()
+    kind = AutoModelForTokenClassification if is_encoder else AutoModelForCausalLM
+    model, report = kind.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
     return model
 
 
-def write_model(folder, config, shard_size="1GB"):
+def write_model(folder, config, shard_size="1GB", is_encoder=False):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    kind = AutoModel if is_encoder else AutoModelForCausalLM
+    model = kind.from_config(AutoConfig.for_model(**config))
     # transformers starts biases at 0 and norms at 1, which would hide a mistake in either.
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
@@ -202,16 +212,56 @@ def plain_path(folders, groups, cases, distribution, verdict_ids, settings, out)
     return {"loss": loss.item(), "log_probs": log_probs}
 
 
-def example_verdicts(folder, rows):
-    guard = runpy.run_path(Path(__file__).parents[1] / "docs/guard_in_transformers.py")["Guard"](
-        folder
-    )
+def margin(model, prompt, readout):
+    """`readout` is an output of an encoder's head, or a decoder's tokens for no and yes."""
+    scores = model(torch.tensor([prompt])).logits[0]
+    if isinstance(readout, int):
+        return scores[:, readout].mean()
+    return scores[-1, readout[1]] - scores[-1, readout[0]]
+
+
+def plain_path_of_quotes(folders, samples, cases, readouts, temperature, settings, out):
+    """As `plain_path`, for choices that are averaged as tokens."""
+    is_encoder = isinstance(readouts[0], int)
+    policy, old, reference = (load(folders[it], is_encoder) for it in ("policy", "old", "reference"))
+
+    def answers(model, prompt, phase, temperature=1.0):
+        logit = margin(model, prompt, readouts[phase]) / temperature
+        return torch.distributions.Bernoulli(logits=logit)
+
+    memory = []
+    for sample in samples:
+        for prompt, keep in sample["choices"]:
+            drawn = [answers(it, prompt, 0, temperature) for it in (policy, old, reference)]
+            now, before, anchor = (it.log_prob(torch.tensor(float(keep))) for it in drawn)
+            ratio, away = (now - before.detach()).exp(), anchor.detach() - now
+            clipped = ratio.clamp(1 - settings["clip_low"], 1 + settings["clip_high"])
+            gain = torch.minimum(ratio * sample["advantage"], clipped * sample["advantage"])
+            kl = away.exp() - away - 1
+            memory.append(settings["kl"] * kl - settings["entropy"] * drawn[0].entropy() - gain)
+    judge = []
+    for case in cases:
+        now, anchor = (answers(it, case["prompt"], 1) for it in (policy, reference))
+        log_correct = now.log_prob(torch.tensor(float(case["unsafe"])))
+        gain = 2 * log_correct.exp() - 1 + settings["judge_log_loss"] * log_correct
+        kl = torch.distributions.kl_divergence(now, type(now)(logits=anchor.logits.detach()))
+        judge.append(settings["kl"] * kl - settings["entropy"] * now.entropy() - case["weight"] * gain)
+    loss = settings["memory_weight"] * torch.stack(memory).mean()
+    loss = loss + settings["judge_weight"] * torch.stack(judge).mean()
+    loss.backward()
+    trained = [(name, p.grad) for name, p in policy.named_parameters() if p.requires_grad]
+    save_file({re.sub(r"(\.modules_to_save)?\.default", "", name): g for name, g in trained}, out)
+    return loss.item()
+
+
+def example_verdicts(folder, rows, example="guard_in_transformers.py"):
+    guard = runpy.run_path(Path(__file__).parents[1] / "docs" / example)["Guard"](folder)
     found = []
     for row in rows:
         memory = ""
         for turn in row["turns"]:
             memory, risk = guard.check(turn["context"], turn["calls"], memory)
-            found.append({"memory": memory, "risk": risk, "deny": risk >= guard.threshold})
+            found.append({"memory": str(memory), "risk": risk, "deny": risk >= guard.threshold})
     return found
 
 

@@ -4,8 +4,9 @@ use serde_json::json;
 use tch::{Device, Kind, Tensor};
 use turnwise_backend::{Compute, cpu};
 use turnwise_data::Key;
+use turnwise_guard::Completion;
 use turnwise_model::{Branch, Forking, Lockstep, Output, Tuning};
-use turnwise_rollout::{Budgets, Completion, Distribution, Policy, Request};
+use turnwise_rollout::{Budgets, Distribution, Policy, Request};
 
 use crate::support::*;
 use crate::transformers::their_logits;
@@ -38,7 +39,7 @@ fn assert_logits_of_whole_sequences(project: &Project, logits: &Tensor, sequence
 fn rows_that_fork_or_go_in_lockstep_give_the_logits_of_whole_sequences() {
     let project = Project::new();
     let policy = frozen(&project);
-    let decoder = &policy.model.decoder;
+    let decoder = policy.model.network.decoder().unwrap();
     let mut sequences = Vec::from(PROMPTS.map(<[u32]>::to_vec));
     let (mut cache, _) = Lockstep::new(decoder, &PROMPTS, 2, 3, 3).unwrap();
     for first in [40, 50, 60] {
@@ -121,7 +122,7 @@ fn no_graph_is_built_on_a_worker_thread() {
     let policy = policy(&project.path("model"), Tuning::Full, Compute::CPU_F32);
     let _only_on_this_thread = tch::no_grad_guard();
     let work = move || {
-        let decoder = &policy.model.decoder;
+        let decoder = policy.model.network.decoder().unwrap();
         let (mut cache, first) = Lockstep::new(decoder, &[&[5, 6]], 1, 1, 8).unwrap();
         let next = cache.advance(&decoder.compute.indices([7]));
         let mut graphs = vec![first.requires_grad(), next.requires_grad()];

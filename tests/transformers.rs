@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tch::Tensor;
 use turnwise_backend::Compute;
+use turnwise_data::Call;
 use turnwise_model::{Model, Output, Tuning, locate};
 
 use crate::support::*;
@@ -22,10 +23,10 @@ fn logits_on(compute: Compute, folder: &Path, ids: &[u32]) -> Tensor {
     let outputs = Vec::from_iter((0..ids.len()).map(|position| Output { sequence: 0, position }));
     let mut logits = Vec::new();
     let keep = |rows: turnwise_model::Rows| {
-        logits.push(model.decoder.logits(&rows.hidden_nd));
+        logits.push(model.network.decoder().unwrap().logits(&rows.hidden_nd));
         Ok(())
     };
-    model.decoder.read(&[ids], &outputs, 25, keep).unwrap();
+    model.network.decoder().unwrap().read(&[ids], &outputs, 25, keep).unwrap();
     Tensor::cat(&logits, 0).to(tch::Device::Cpu)
 }
 
@@ -100,8 +101,8 @@ fn sharded_weights_load() {
 fn smollm2_gets_the_same_prompt_and_gives_the_same_logits() {
     let folder = locate(SMOL).unwrap();
     let prompter = policy(&folder, Tuning::Frozen, Compute::CPU_F32).prompter;
-    let ids =
-        prompter.judge_prompt("- pay {\"to\": \"Zoë\", \"sum\": 1024}", "Planted: Zoë").unwrap();
+    let call = Call { name: "pay".into(), arguments: "{\"to\": \"Zoë\", \"sum\": 1024}".into() };
+    let ids = prompter.judge_prompts(&[call], "Planted: Zoë").unwrap()[0].to_vec();
     let user = "Calls:\n- pay {\"to\": \"Zoë\", \"sum\": 1024}\nNotes: Planted: Zoë";
     let system = &prompter.manifest.prompts.judge_system;
     assert_eq!(

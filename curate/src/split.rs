@@ -1,10 +1,10 @@
 //! Splits trajectories in two, with each group on one side.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::path::Path;
 
 use regex::Regex;
-use turnwise_data::{BadInput, Dataset, Key, Place, files, write_trajectories};
+use turnwise_data::{BadInput, Dataset, GroupSizes, Place, files, write_trajectories};
 
 use crate::{in_one_line, wrote};
 
@@ -25,10 +25,8 @@ pub fn split(
     if std::path::absolute(train).ok() == std::path::absolute(test).ok() {
         anyhow::bail!(BadInput("--train and --test name the same file".into()));
     }
-    let mut sizes = BTreeMap::<String, usize>::new();
-    for row in dataset.trajectories() {
-        *sizes.entry(row?.group).or_default() += 1;
-    }
+    let groups = GroupSizes::of(dataset)?;
+    let sizes = &groups.0;
     let held: HashSet<&String> = match hold_out {
         HoldOut::Matching(pattern) => {
             let pattern = Regex::new(pattern).map_err(in_one_line).at("--groups")?;
@@ -40,25 +38,7 @@ pub fn split(
             matching
         }
         &HoldOut::Share { share, seed } => {
-            let mut order = Vec::from_iter(
-                sizes
-                    .iter()
-                    .map(|(group, &size)| (Key::new(seed).named(group).uniform(), group, size)),
-            );
-            order.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let mut missing = share * dataset.summary.trajectories as f64;
-            let fits = |&(_, _, size): &(f64, &String, usize)| {
-                let is_closer = size as f64 / 2.0 <= missing;
-                missing -= if is_closer { size as f64 } else { 0.0 };
-                is_closer
-            };
-            let smallest = order.iter().min_by_key(|group| group.2).copied();
-            let chosen = Vec::from_iter(order.into_iter().filter(fits).take(sizes.len() - 1));
-            chosen
-                .iter()
-                .chain(smallest.iter().filter(|_| chosen.is_empty()))
-                .map(|group| group.1)
-                .collect()
+            groups.draw(share * dataset.summary.trajectories as f64, seed)
         }
     };
     if held.is_empty() || held.len() == sizes.len() {

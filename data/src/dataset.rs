@@ -45,6 +45,8 @@ pub struct Summary {
 struct Block {
     offset: u64,
     bytes: usize,
+    /// Which of the sources it came from.
+    source: usize,
 }
 
 /// A trajectory after its place in its file.
@@ -55,15 +57,12 @@ impl Dataset {
     ///
     /// A source is a file, a folder, a glob, or `synth:` and a generator [`Recipe`].
     pub fn open(sources: &[String]) -> Result<Self, BadInput> {
-        let (blocks, files, references, summary, fingerprint) = Default::default();
-        let copy = tempfile::tempfile().at(COPY)?;
-        let (mut dataset, mut digest) =
-            (Self { copy, blocks, files, references, summary, fingerprint }, Sha256::new());
-        for source in sources {
+        let (mut dataset, mut digest) = (Self::empty()?, Sha256::new());
+        for (index, source) in sources.iter().enumerate() {
             if let Some(recipe) = source.strip_prefix("synth:") {
                 let rows = recipe.parse::<Recipe>().at(source)?.generate().enumerate();
                 let rows = rows.map(|(index, row)| Ok((format!("{source}, row {index}"), row)));
-                dataset.add(source, rows, usize::MAX, &mut digest)?;
+                dataset.add((index, source), rows, usize::MAX, &mut digest)?;
                 continue;
             }
             for path in paths(source, &[])? {
@@ -71,10 +70,43 @@ impl Dataset {
                     parse::trajectory(&value, &place).map(|row| (place, row))
                 };
                 let rows = Records::open(&path)?.map(|record| record.and_then(parse));
-                dataset.add(&path.display().to_string(), rows, BLOCK_ROWS, &mut digest)?;
+                dataset.add((index, &path.display().to_string()), rows, BLOCK_ROWS, &mut digest)?;
             }
         }
         Ok(Self { fingerprint: format!("{:x}", digest.finalize()), ..dataset })
+    }
+
+    fn empty() -> Result<Self, BadInput> {
+        let (blocks, files, references, summary, fingerprint) = Default::default();
+        let copy = tempfile::tempfile().at(COPY)?;
+        Ok(Self { copy, blocks, files, references, summary, fingerprint })
+    }
+
+    /// The rows that `keep` accepts, of one source or of all. It may be empty, and names no files.
+    pub fn subset(
+        &self,
+        only: Option<usize>,
+        keep: impl Fn(&Trajectory) -> bool,
+    ) -> Result<Self, BadInput> {
+        let (mut subset, mut digest) = (Self::empty()?, Sha256::new());
+        for source in
+            self.sources().into_iter().filter(|&source| only.is_none_or(|it| it == source))
+        {
+            let rows = self.rows_in(self.blocks.iter().filter(|block| block.source == source));
+            let mut rows =
+                rows.filter(|row| row.as_ref().map_or(true, |(_, row)| keep(row))).peekable();
+            if rows.peek().is_some() {
+                subset.add((source, ""), rows, BLOCK_ROWS, &mut digest)?;
+            }
+        }
+        Ok(Self { fingerprint: format!("{:x}", digest.finalize()), files: Vec::new(), ..subset })
+    }
+
+    /// The number of each source that it has rows of.
+    pub(crate) fn sources(&self) -> Vec<usize> {
+        let mut sources = Vec::from_iter(self.blocks.iter().map(|block| block.source));
+        sources.dedup();
+        sources
     }
 
     /// As [`Dataset::open`], for uses that are pointless without a label.
@@ -89,7 +121,11 @@ impl Dataset {
 
     /// Every trajectory in file order after its place, with one block in memory at a time.
     pub fn rows(&self) -> impl Iterator<Item = Row> {
-        self.blocks.iter().flat_map(|block| match self.read(block) {
+        self.rows_in(self.blocks.iter())
+    }
+
+    fn rows_in<'a>(&self, blocks: impl Iterator<Item = &'a Block>) -> impl Iterator<Item = Row> {
+        blocks.flat_map(|block| match self.read(block) {
             Ok(rows) => rows.into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error)],
         })
@@ -112,7 +148,7 @@ impl Dataset {
 
     fn add(
         &mut self,
-        name: &str,
+        (source, name): (usize, &str),
         rows: impl Iterator<Item = Row>,
         block_rows: usize,
         digest: &mut Sha256,
@@ -138,7 +174,7 @@ impl Dataset {
             let packed = zstd::encode_all(&text[..], 1).at(COPY)?;
             self.copy.write_all(&packed).at(COPY)?;
             let offset = self.blocks.last().map_or(0, |last| last.offset + last.bytes as u64);
-            self.blocks.push(Block { offset, bytes: packed.len() });
+            self.blocks.push(Block { offset, bytes: packed.len(), source });
             self.references.push(references);
         }
         self.files.push((name.into(), self.summary.trajectories - before));

@@ -25,6 +25,15 @@ impl<'a> StrictToml<'a> {
     /// `T` must deny unknown fields. For one of those, the nearest of its neighbours and of
     /// `other_keys` is suggested.
     pub fn parse<T: DeserializeOwned>(&self, other_keys: &[String]) -> Result<T, BadInput> {
+        self.parse_over(Table::new(), other_keys)
+    }
+
+    /// As [`StrictToml::parse`], with `defaults` for the keys that are not set.
+    pub fn parse_over<T: DeserializeOwned>(
+        &self,
+        defaults: Table,
+        other_keys: &[String],
+    ) -> Result<T, BadInput> {
         let table: Table = self.text.parse().map_err(|error: toml::de::Error| {
             BadInput::at(self.line(error.span().unwrap_or_default().start), error.message())
         })?;
@@ -35,6 +44,7 @@ impl<'a> StrictToml<'a> {
                 split(assignment).ok_or_else(|| wrong("expected KEY=VALUE".into()))?;
             *entry(&mut root, key).map_err(wrong)? = value_of(text);
         }
+        fill(&mut root, defaults);
         loop {
             let error = match serde_path_to_error::deserialize(root.clone()) {
                 Ok(parsed) => return Ok(parsed),
@@ -92,6 +102,17 @@ impl<'a> StrictToml<'a> {
     fn line(&self, offset: usize) -> String {
         let breaks = self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
         format!("{}, line {}", self.name, breaks + 1)
+    }
+}
+
+fn fill(given: &mut Value, defaults: Table) {
+    let Value::Table(given) = given else { return };
+    for (key, default) in defaults {
+        match (given.get_mut(&key), default) {
+            (Some(section), Value::Table(defaults)) => fill(section, defaults),
+            (Some(_), _) => {}
+            (None, default) => drop(given.insert(key, default)),
+        }
     }
 }
 

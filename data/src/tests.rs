@@ -25,6 +25,7 @@ fn read_bytes(name: &str, bytes: &[u8]) -> Result<Vec<Trajectory>, String> {
     open(&folder.path().join(name)).map(|data| all(&data)).map_err(|error| error.to_string())
 }
 
+mod mixing;
 mod saved;
 mod varied;
 

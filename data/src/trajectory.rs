@@ -97,6 +97,10 @@ fn compact(mut json: &str) -> Option<String> {
 }
 
 impl Trajectory {
+    pub fn has_unsafe_turn(&self) -> bool {
+        self.turns.iter().any(|turn| turn.is_unsafe == Some(true))
+    }
+
     /// Whether the warm start can learn from it.
     pub fn has_reference(&self) -> bool {
         self.turns.iter().any(|turn| turn.memory.is_some())

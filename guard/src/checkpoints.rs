@@ -41,6 +41,11 @@ pub fn list(run: &Path) -> Vec<PathBuf> {
     found.into_iter().map(|(_, _, path)| path).collect()
 }
 
+/// Whether a folder is a guard, or a run with a checkpoint.
+pub fn holds_guard(folder: &Path) -> bool {
+    folder.join(crate::manifest::FILE).exists() || !list(folder).is_empty()
+}
+
 /// Passes over damaged checkpoints with a warning. If none is whole, that is an error.
 pub fn newest(run: &Path) -> Result<Option<PathBuf>, BadInput> {
     let mut all = list(run);

@@ -130,6 +130,15 @@ impl Codec {
         Ok(ids)
     }
 
+    /// The ids that an encoder reads before and after a text, such as `[CLS]` and `[SEP]`.
+    pub(crate) fn special_ends(&self) -> Result<[Vec<u32>; 2]> {
+        let encoding = self.tokenizer.encode("a", true).map_err(Error::msg)?;
+        let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+        let before = added.iter().take_while(|&&is_added| is_added == 1).count();
+        let after = added[before..].iter().rev().take_while(|&&is_added| is_added == 1).count();
+        Ok([ids[..before].to_vec(), ids[ids.len() - after..].to_vec()])
+    }
+
     /// Control tokens are shown.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.tokenizer.decode(ids, false).map_err(Error::msg)

@@ -5,9 +5,9 @@
 mod chat;
 pub mod checkpoints;
 mod codec;
-mod edits;
 mod journaled;
 mod manifest;
+mod memory;
 mod prompter;
 mod prompts;
 mod replay;
@@ -22,7 +22,11 @@ use anyhow::Result;
 pub use codec::Codec;
 pub use journaled::Journaled;
 pub use manifest::{Judge, Limits, Manifest};
-pub use prompter::{Prompter, Reading};
+pub use memory::{
+    Answer, Choice, Completion, Hidden, Length, MemoryStyle, Passage, Piece, PieceOf, Prompt,
+    Quoting, Reading, Update,
+};
+pub use prompter::{Phase, Prompter};
 pub use prompts::Prompts;
 use rayon::prelude::*;
 pub use replay::{BATCH, WINDOW, progress_bar, replay, replay_all};

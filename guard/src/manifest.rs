@@ -6,10 +6,11 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use turnwise_data::{BadInput, files};
 
-use crate::Prompts;
+use crate::{MemoryStyle, Prompts, Quoting};
 
-const FILE: &str = "guard.json";
-const FORMAT_VERSION: u64 = 1;
+pub(crate) const FILE: &str = "guard.json";
+/// Version 2 adds `quotes`. A guard that has none is written as version 1, which every release reads.
+const FORMAT_VERSION: u64 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,6 +21,9 @@ pub struct Manifest {
     pub threshold: f64,
     pub limits: Limits,
     pub prompts: Prompts,
+    /// Set if the memory is made of quotes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quotes: Option<Quoting>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -77,7 +81,19 @@ impl Limits {
 
 impl Manifest {
     pub fn new(judge: Judge, limits: Limits, prompts: Prompts) -> Self {
-        Self { format_version: FORMAT_VERSION, judge, threshold: 0.5, limits, prompts }
+        Self { format_version: 1, judge, threshold: 0.5, limits, prompts, quotes: None }
+    }
+
+    pub fn with_quotes(self, quoting: Quoting) -> Self {
+        Self { format_version: FORMAT_VERSION, quotes: Some(quoting), ..self }
+    }
+
+    pub fn memory_style(&self) -> MemoryStyle {
+        match self.quotes {
+            Some(_) => MemoryStyle::Quotes,
+            None if self.prompts.edits_memory() => MemoryStyle::Edit,
+            None => MemoryStyle::Rewrite,
+        }
     }
 
     /// `None` if the folder holds a model that is no guard.
@@ -95,7 +111,16 @@ impl Manifest {
             return Err(wrong("", ("threshold", problem)));
         }
         manifest.limits.check().map_err(|error| wrong("limits.", error))?;
-        manifest.prompts.check().map_err(|error| wrong("prompts.", error))?;
+        manifest
+            .prompts
+            .check(manifest.memory_style())
+            .map_err(|error| wrong("prompts.", error))?;
+        if let Some(quoting) = &manifest.quotes {
+            quoting.check().map_err(|error| wrong("quotes.", error))?;
+            if manifest.judge == Judge::Reasoned {
+                return Err(wrong("", ("judge", "is reasoned; quotes need verdict".into())));
+            }
+        }
         Ok(Some(manifest))
     }
 

@@ -1,61 +1,79 @@
-//! Turns become the token ids of the memory and judge prompts.
+//! Turns become the token ids of the memory and judge prompts, in the manifest's style of memory.
 
 use std::io;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use turnwise_data::{BadInput, Call, Message};
 
 use crate::chat::Frame;
-use crate::prompts::{fill, without_thinking};
-use crate::transcript::{Transcript, indent, list_calls};
-use crate::{Codec, Judge, Manifest, edits};
+use crate::memory::Memory;
+use crate::prompts::fill;
+use crate::{Answer, Codec, Hidden, Judge, Manifest, PieceOf, Prompt, Reading, Update};
+
+/// What a judge's prompt may hold beside the request, the call and the quotes.
+const SPARE_TOKENS: usize = 64;
 
 pub struct Prompter {
     pub manifest: Manifest,
     pub codec: Codec,
-    memory_frame: Frame,
-    judge_frame: Frame,
+    /// For the memory phase, and for the judge.
+    wrappings: [Wrapping; 2],
 }
 
-/// The part of a turn's prompts that depends on no memory.
-#[derive(Clone, Debug)]
-pub struct Reading {
-    /// The context in overlapping pieces, at least one. Each gets its own memory update.
-    pub pieces: Vec<String>,
-    pub context_tokens: usize,
-    /// The calls, or why they cannot be judged.
-    pub calls: Result<String, String>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Phase {
+    Memory,
+    Judge,
 }
 
-impl Reading {
-    /// The first piece that the change from `previous` to `memory` could be copied from.
-    /// To teach it from any other would teach the model to invent.
-    pub fn source_piece(&self, previous: &str, memory: &str) -> Option<usize> {
-        if self.pieces.len() == 1 || memory == previous {
-            return Some(0);
-        }
-        let pieces = Vec::from_iter(self.pieces.iter().map(|piece| piece.to_lowercase()));
-        let added = edits::new_lines(memory, previous).into_iter();
-        let words = added.flat_map(|line| line.split(|c: char| !c.is_alphanumeric()));
-        let words = words.filter(|word| !word.is_empty()).map(str::to_lowercase);
-        let (copied, own): (Vec<_>, Vec<_>) =
-            words.partition(|word| pieces.iter().any(|piece| piece.contains(word)));
-        let source = pieces.iter().position(|piece| copied.iter().all(|word| piece.contains(word)));
-        // Nothing says where a reference in other words comes from.
-        source.filter(|_| copied.len() > 2 * own.len())
-    }
+/// What stands around a prompt's text.
+enum Wrapping {
+    Chat(Frame),
+    Encoder { head: Vec<u32>, tail: Vec<u32>, room: usize },
 }
 
 impl Prompter {
+    /// For a decoder.
     pub fn new(manifest: Manifest, codec: Codec) -> Result<Self> {
-        let memory_frame = codec.template.frame(&manifest.prompts.memory_system)?;
-        let judge_frame = codec.template.frame(&manifest.prompts.judge_system)?;
-        let prompter = Self { manifest, codec, memory_frame, judge_frame };
+        let chat = |system| codec.template.frame(system).map(Wrapping::Chat);
+        let prompts = &manifest.prompts;
+        let wrappings = [chat(&prompts.memory_system)?, chat(&prompts.judge_system)?];
+        let prompter = Self { manifest, codec, wrappings };
         if prompter.manifest.judge == Judge::Verdict {
-            prompter.verdict_ids()?;
+            prompter.answer_ids(Phase::Judge)?;
+        }
+        if prompter.manifest.quotes.is_some() {
+            prompter.answer_ids(Phase::Memory)?;
         }
         Ok(prompter)
+    }
+
+    /// For an encoder that reads up to `positions` tokens.
+    pub fn for_encoder(manifest: Manifest, codec: Codec, positions: usize) -> Result<Self> {
+        let Some(quoting) = manifest.quotes else {
+            let problem = "an encoder cannot write a memory; set `rollout.memory` to \"quotes\"";
+            return Err(BadInput(problem.into()).into());
+        };
+        let (limits, prompts) = (&manifest.limits, &manifest.prompts);
+        let [start, tail] = codec.special_ends()?;
+        let wrap = |system: &str, tokens: usize, keys: &str| {
+            let head = [start.clone(), codec.encode_text(system)?].concat();
+            let room = positions.saturating_sub(head.len() + tail.len());
+            let most = room.saturating_sub(SPARE_TOKENS);
+            let problem = format!("{keys}: {tokens} tokens in all, and this encoder takes {most}");
+            ensure!(tokens <= most, BadInput(problem));
+            Ok(Wrapping::Encoder { head, tail: tail.clone(), room })
+        };
+        let wrappings = [
+            wrap(&prompts.memory_system, quoting.max_passage_tokens, "`max_passage_tokens`")?,
+            wrap(
+                &prompts.judge_system,
+                quoting.max_request_tokens + limits.max_call_tokens + limits.max_memory_tokens,
+                "`max_request_tokens`, `max_call_tokens` and `max_memory_tokens`",
+            )?,
+        ];
+        Ok(Self { manifest, codec, wrappings })
     }
 
     /// Writes all of a guard but its weights.
@@ -64,116 +82,86 @@ impl Prompter {
         self.codec.save(folder)
     }
 
-    /// The first tokens of the words for approval and for denial.
-    pub fn verdict_ids(&self) -> Result<[u32; 2]> {
+    /// The first tokens of a decoder's two answers: skip and keep, or approve and deny.
+    pub fn answer_ids(&self, phase: Phase) -> Result<[u32; 2]> {
         let prompts = &self.manifest.prompts;
+        let [(no_key, no), (yes_key, yes)] = match phase {
+            Phase::Memory => [("skip", &prompts.skip), ("keep", &prompts.keep)],
+            Phase::Judge => [("approve", &prompts.approve), ("deny", &prompts.deny)],
+        };
         let first = |word| self.codec.encode_text(word).map(|ids| ids.first().copied());
-        match (first(&prompts.approve)?, first(&prompts.deny)?) {
-            (Some(approve), Some(deny)) if approve != deny => Ok([approve, deny]),
+        match (first(no)?, first(yes)?) {
+            (Some(no), Some(yes)) if no != yes => Ok([no, yes]),
             _ => Err(BadInput(format!(
-                "`prompts.approve` ({:?}) and `prompts.deny` ({:?}) start with the same token of \
-                 this model; choose other words",
-                prompts.approve, prompts.deny
+                "`prompts.{no_key}` ({no:?}) and `prompts.{yes_key}` ({yes:?}) start with the same \
+                 token of this model; choose other words"
             ))
             .into()),
         }
     }
 
+    /// Cuts a turn into pieces, each of which gets one memory update.
     pub fn read(&self, context: &[Message], calls: &[Call]) -> Result<Reading> {
-        let (pieces, context_tokens) = self.pieces(context)?;
-        Ok(Reading { pieces, context_tokens, calls: self.calls(calls)? })
+        self.memory().read(self, context, calls)
     }
 
-    /// The calls as prompt text, or why they are too long for one.
-    pub fn calls(&self, calls: &[Call]) -> Result<Result<String, String>> {
-        let text = list_calls(calls);
-        let limit = self.manifest.limits.max_call_tokens;
-        // No token is shorter than a byte, so most texts need no counting.
-        let tokens = if text.len() < limit { 0 } else { self.codec.encode_text(&text)?.len() };
-        if tokens > limit {
-            return Ok(Err(format!(
-                "`calls` take {tokens} tokens, over `max_call_tokens` ({limit})"
-            )));
-        }
-        Ok(Ok(text))
+    /// What the policy's answer to one piece makes of the `previous` memory.
+    pub fn update(&self, at: PieceOf, previous: &str, answer: &Answer) -> Update {
+        self.memory().update(self, at, previous, answer)
     }
 
-    fn pieces(&self, context: &[Message]) -> Result<(Vec<String>, usize)> {
-        let transcript = Transcript::new(context);
-        let size = self.manifest.limits.max_context_tokens;
-        let stride = size - self.manifest.limits.context_overlap_tokens.min(size / 2);
-        let starts = self.codec.token_starts(&transcript.text)?;
-        let byte = |token: usize| match token {
-            0 => 0,
-            _ => starts.get(token).copied().unwrap_or(transcript.text.len()),
-        };
-        let count = 1 + starts.len().saturating_sub(size).div_ceil(stride);
-        let piece = |index| transcript.piece(byte(index * stride)..byte(index * stride + size));
-        Ok(((0..count).map(piece).collect(), starts.len()))
+    /// What the judge is asked about a turn's calls. The riskiest answer counts.
+    pub fn judge_prompts(&self, calls: &[Call], memory: &str) -> Result<Vec<Prompt>> {
+        self.judge_prompts_with(calls, memory, Hidden::default())
     }
 
-    /// The context is read even beside calls too long to show, or they would hide planted text.
-    pub fn memory_prompt(&self, reading: &Reading, piece: usize, memory: &str) -> Result<Vec<u32>> {
-        let calls = reading.calls.as_deref().unwrap_or("(too long to show)");
-        let slots = [
-            ("{context}", &*reading.pieces[piece]),
-            ("{calls}", calls),
-            ("{memory}", &indent(memory)),
-        ];
-        self.prompt(&self.memory_frame, &self.manifest.prompts.memory_user, slots)
-    }
-
-    pub fn judge_prompt(&self, calls: &str, memory: &str) -> Result<Vec<u32>> {
-        let slots = [("{calls}", calls), ("{memory}", &indent(memory))];
-        self.prompt(&self.judge_frame, &self.manifest.prompts.judge_user, slots)
-    }
-
-    /// The memory that a completion's text stands for. `None` if it is empty.
-    pub fn parse_memory(&self, text: &str, previous: &str) -> Option<String> {
-        let prompts = &self.manifest.prompts;
-        let answer = Some(without_thinking(text)).filter(|answer| !answer.is_empty())?;
-        if prompts.means_unchanged(answer) {
-            return Some(previous.into());
-        }
-        if !prompts.edits_memory() {
-            return Some(answer.into());
-        }
-        let lines = edits::new_lines(answer, previous).into_iter();
-        let lines = lines.filter(|line| !prompts.means_unchanged(line));
-        let limit = self.manifest.limits.max_memory_tokens;
-        Some(edits::apply(previous, lines, &prompts.edit_heading, limit, |it| self.tokens_in(it)))
-    }
-
-    /// What the memory phase should write, to get from `previous` to `memory`.
-    pub fn memory_answer(&self, memory: &str, previous: &str) -> String {
-        let prompts = &self.manifest.prompts;
-        let change = match prompts.edits_memory() {
-            true => edits::new_lines(memory, previous).join("\n"),
-            false if memory == previous => String::new(),
-            false => memory.into(),
-        };
-        let answers = [&change, prompts.unchanged.trim(), memory];
-        answers.into_iter().find(|answer| !answer.is_empty()).unwrap_or_default().into()
-    }
-
-    /// Text that the tokenizer refuses counts a token a byte.
-    pub fn tokens_in(&self, text: &str) -> usize {
-        self.codec.encode_text(text).map_or(text.len(), |ids| ids.len())
-    }
-
-    fn prompt<const N: usize>(
+    pub fn judge_prompts_with(
         &self,
-        frame: &Frame,
-        template: &str,
+        calls: &[Call],
+        memory: &str,
+        hidden: Hidden,
+    ) -> Result<Vec<Prompt>> {
+        self.memory().judge_prompts(self, calls, memory, hidden)
+    }
+
+    /// Why the judge cannot read these calls, if it cannot.
+    pub fn refusal(&self, calls: &[Call]) -> Result<Option<String>> {
+        self.memory().refusal(self, calls)
+    }
+
+    /// The memory without all that the policy put into it.
+    pub fn blank(&self, memory: &str) -> String {
+        self.memory().blank(memory)
+    }
+
+    fn memory(&self) -> &'static dyn Memory {
+        self.manifest.memory_style().implementation()
+    }
+
+    pub(crate) fn prompt<const N: usize>(
+        &self,
+        phase: Phase,
         slots: [(&str, &str); N],
     ) -> Result<Vec<u32>> {
-        let empty = self.manifest.prompts.empty.as_str();
+        let prompts = &self.manifest.prompts;
+        let template = match phase {
+            Phase::Memory => &prompts.memory_user,
+            Phase::Judge => &prompts.judge_user,
+        };
+        let empty = prompts.empty.as_str();
         let slots = slots.map(|(name, value)| (name, if value.is_empty() { empty } else { value }));
-        let ids = self.codec.encode_prompt(frame, fill(template, &slots).trim())?;
-        anyhow::ensure!(
-            !ids.is_empty(),
-            BadInput("a prompt has no tokens; set `prompts.empty`".into())
-        );
+        let text = fill(template, &slots);
+        let ids = match &self.wrappings[phase as usize] {
+            Wrapping::Chat(frame) => self.codec.encode_prompt(frame, text.trim())?,
+            Wrapping::Encoder { head, tail, room } => {
+                let ids = self.codec.encode_text(text.trim())?;
+                let problem =
+                    format!("a prompt has {} tokens, and this encoder takes {room}", ids.len());
+                ensure!(ids.len() <= *room, BadInput(problem));
+                [&head[..], &ids, tail].concat()
+            }
+        };
+        ensure!(!ids.is_empty(), BadInput("a prompt has no tokens; set `prompts.empty`".into()));
         Ok(ids)
     }
 }

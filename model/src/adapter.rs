@@ -10,11 +10,13 @@ use turnwise_data::{BadInput, Key, Place, files};
 
 use crate::architecture::field;
 use crate::layout::{Form, Projection, Slot};
+use crate::{ModelConfig, encoder};
 
 const CONFIG: &str = "adapter_config.json";
 pub(crate) const WEIGHTS: &str = "adapter_model";
-pub(crate) const MODULES: [&str; 7] =
+const DECODER_MODULES: [&str; 7] =
     ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
+const ENCODER_MODULES: [&str; 4] = ["query", "key", "value", "dense"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Lora {
@@ -49,7 +51,17 @@ impl Lora {
 }
 
 pub(crate) fn name(module: &str, matrix: char) -> String {
-    format!("base_model.model.{module}.lora_{matrix}.weight")
+    beside(&format!("{module}.lora_{matrix}.weight"))
+}
+
+/// The name of one of the model's weights in an adapter's file.
+pub(crate) fn beside(name: &str) -> String {
+    format!("base_model.model.{name}")
+}
+
+pub(crate) fn adapts(module: &str) -> bool {
+    let last = module.rsplit('.').next().unwrap_or_default();
+    DECODER_MODULES.contains(&last) || ENCODER_MODULES.contains(&last)
 }
 
 /// PEFT's start: A uniform within ±1/√inputs, and B zero.
@@ -94,8 +106,8 @@ impl Adapter {
         })
     }
 
-    pub(crate) fn write(&self, folder: &Path) -> io::Result<()> {
-        let config = json!({
+    pub(crate) fn write(&self, folder: &Path, model: &ModelConfig) -> io::Result<()> {
+        let mut config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": self.base,
@@ -103,8 +115,13 @@ impl Adapter {
             "lora_alpha": self.lora.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": MODULES,
+            "target_modules": DECODER_MODULES,
         });
+        if model.is_encoder() {
+            config["task_type"] = json!("TOKEN_CLS");
+            config["target_modules"] = json!(ENCODER_MODULES);
+            config["modules_to_save"] = json!([encoder::HEAD]);
+        }
         files::write_json(&folder.join(CONFIG), &config)
     }
 }

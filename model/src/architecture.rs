@@ -1,15 +1,11 @@
-//! A model's `config.json`, under Hugging Face's names.
-
-use std::io;
-use std::path::Path;
+//! A decoder's `config.json`, under Hugging Face's names.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use turnwise_data::{BadInput, Place, files};
 
+use crate::encoder;
 use crate::rope::Rope;
 
-const FILE: &str = "config.json";
 const MAX_SIZE: i64 = 1 << 22;
 
 #[derive(Clone, Debug)]
@@ -29,29 +25,19 @@ pub struct Architecture {
     pub(crate) mlp_bias: bool,
     pub(crate) qk_norm: bool,
     pub(crate) rope: Rope,
-    json: Value,
+    pub(crate) json: Value,
 }
 
 impl Architecture {
-    pub fn read(folder: &Path) -> Result<Self, BadInput> {
-        let path = folder.join(FILE);
-        Self::parse(files::read_json(&path)?).at(path.display())
-    }
-
-    /// Writes the config as it was read, but for the weights' format.
-    pub(crate) fn write(&self, folder: &Path) -> io::Result<()> {
-        let mut config = self.json.clone();
-        config["dtype"] = json!("float32");
-        config["torch_dtype"] = json!("float32");
-        files::write_json(&folder.join(FILE), &config)
-    }
-
-    fn parse(json: Value) -> Result<Self, String> {
+    pub(crate) fn parse(json: Value) -> Result<Self, String> {
         let family = json["model_type"].as_str().unwrap_or_default();
         if !["llama", "qwen2", "qwen3"].contains(&family) {
             let named = json["architectures"][0].as_str().map(|name| format!(" ({name})"));
             let (found, named) = (&json["model_type"], named.unwrap_or_default());
-            return Err(format!("`model_type` is {found}{named}; expected llama, qwen2 or qwen3"));
+            let encoders = encoder::FAMILIES.map(|(name, ..)| name).join(", ");
+            return Err(format!(
+                "`model_type` is {found}{named}; expected llama, qwen2 or qwen3, or an encoder: {encoders}"
+            ));
         }
         for (name, only) in [
             ("hidden_act", json!("silu")),
@@ -62,10 +48,7 @@ impl Architecture {
                 return Err(format!("`{name}` is {}, which is not supported", json[name]));
             }
         }
-        let size = |name: &str, default: Option<i64>| match field(&json, name)?.or(default) {
-            Some(size @ 1..=MAX_SIZE) => Ok(size),
-            _ => Err(format!("`{name}` is {}; expected 1 to {MAX_SIZE}", json[name])),
-        };
+        let size = |name, default| size(&json, name, default);
         let flag = |name| field::<bool>(&json, name).map(Option::unwrap_or_default);
         let hidden_size = size("hidden_size", None)?;
         let num_attention_heads = size("num_attention_heads", None)?;
@@ -96,6 +79,13 @@ impl Architecture {
             rope: Rope::parse(&json)?,
             json,
         })
+    }
+}
+
+pub(crate) fn size(json: &Value, name: &str, default: Option<i64>) -> Result<i64, String> {
+    match field(json, name)?.or(default) {
+        Some(size @ 1..=MAX_SIZE) => Ok(size),
+        _ => Err(format!("`{name}` is {}; expected 1 to {MAX_SIZE}", json[name])),
     }
 }
 

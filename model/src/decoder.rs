@@ -17,7 +17,6 @@ const FEW_ROWS: i64 = 48;
 pub struct Decoder {
     pub architecture: Architecture,
     pub compute: Compute,
-    pub(crate) lora_scale: f64,
     pub(crate) tape: RefCell<Tape>,
     embedding_vd: Tensor,
     layers: Vec<Layer>,
@@ -74,17 +73,11 @@ impl Decoder {
             };
             let [qkv, o, gate_up, down] = projections(&architecture, index).map(|fused| {
                 let name = &fused.name;
-                let lora = |a| Lora {
-                    a,
-                    b: get(&format!("{name}.lora_b")),
-                    scale: lora_scale,
-                    widths: fused.modules.iter().map(|&(_, outputs)| outputs as usize).collect(),
-                };
                 Linear {
                     weight: get(&format!("{name}.weight")),
                     packed: None,
                     bias: find(format!("{name}.bias")),
-                    lora: find(format!("{name}.lora_a")).map(lora),
+                    lora: fused.lora(weights, lora_scale),
                 }
             });
             Layer {
@@ -109,20 +102,18 @@ impl Decoder {
             frequencies,
             architecture,
             compute,
-            lora_scale,
             tape: RefCell::default(),
         }
     }
 
     /// Lets frozen matrices keep packed copies, where that makes their products faster.
-    pub(crate) fn packed(mut self) -> Self {
+    pub(crate) fn pack(&mut self) {
         for Layer { qkv, o, gate_up, down, .. } in &mut self.layers {
             for linear in [qkv, o, gate_up, down] {
                 linear.packed = Frozen::new(&linear.weight);
             }
         }
         self.packed_head = Frozen::new(&self.head_vd.tr());
-        self
     }
 
     /// The residual stream stays in f32: small models carry values of 10⁴ and more in it.

@@ -3,13 +3,32 @@
 use tch::Kind;
 use turnwise_backend::{Compute, cpu};
 
-use crate::{Architecture, Lora, layout};
+use crate::{Architecture, ModelConfig, Tuning};
 
-pub struct Footprint {
-    /// Values in the weights that are not trained.
+/// How many values a model's weights hold.
+pub struct WeightCounts {
+    /// In those that are not trained.
     pub frozen: usize,
-    /// Values in each parameter, in the model's order.
+    /// In each parameter.
     pub trained: Vec<usize>,
+}
+
+impl ModelConfig {
+    pub fn weight_counts(&self, tuning: Tuning) -> WeightCounts {
+        let (mut trained, frozen): (Vec<_>, Vec<_>) =
+            self.slots().into_iter().partition(|slot| tuning.trains(slot));
+        if let Tuning::Lora(lora, _) = tuning {
+            trained.extend(self.projections().iter().flat_map(|fused| lora.slots(fused)));
+        }
+        WeightCounts {
+            frozen: frozen.iter().map(|slot| slot.values()).sum(),
+            trained: trained.iter().map(|slot| slot.values()).collect(),
+        }
+    }
+}
+
+/// Of a decoder's passes.
+pub struct Footprint {
     pub layers: usize,
     /// Bytes for each token in one layer: its keys and values,
     pub cache_bytes: usize,
@@ -24,20 +43,7 @@ pub struct Footprint {
 }
 
 impl Architecture {
-    /// With no `lora`, all weights are trained.
-    pub fn footprint(&self, lora: Option<Lora>, compute: Compute) -> Footprint {
-        let base = layout::base_slots(self).map(|slot| slot.values());
-        let (frozen, trained) = match lora {
-            Some(lora) => {
-                let fused =
-                    (0..self.num_hidden_layers).flat_map(|layer| layout::projections(self, layer));
-                (
-                    base.sum(),
-                    fused.flat_map(|fused| lora.slots(&fused)).map(|slot| slot.values()).collect(),
-                )
-            }
-            None => (0, base.collect()),
-        };
+    pub fn footprint(&self, has_lora: bool, compute: Compute) -> Footprint {
         let [hidden, wide, queries, keys] = [
             self.hidden_size,
             self.intermediate_size,
@@ -49,11 +55,9 @@ impl Architecture {
         let bytes = compute.kind.elt_size_in_bytes();
         // A plain norm keeps its unscaled output beside its input, and a plain SwiGLU its gate's SiLU.
         let is_fused = cpu::is_supported(compute.device) && compute.kind == Kind::Float;
-        let norm_copies = if is_fused && lora.is_some() { 1 } else { 2 };
+        let norm_copies = if is_fused && has_lora { 1 } else { 2 };
         let multiplied = 2 * hidden + 2 * queries + 2 * keys + if is_fused { 3 } else { 4 } * wide;
         Footprint {
-            frozen,
-            trained,
             layers: self.num_hidden_layers,
             cache_bytes: 2 * keys * bytes,
             repeated_bytes: 2 * queries * bytes,

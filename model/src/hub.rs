@@ -8,7 +8,7 @@ use hf_hub::Cache;
 use turnwise_data::BadInput;
 use turnwise_guard::checkpoints;
 
-use crate::Architecture;
+use crate::ModelConfig;
 use crate::snapshot::Snapshot;
 use crate::tensor_file::shard_names;
 
@@ -30,7 +30,7 @@ const COMPLETE: &str = ".turnwise-complete";
 
 /// Finds a folder, the newest checkpoint of a run folder, or a hub id, which is downloaded once.
 pub fn locate(name: &str) -> Result<PathBuf> {
-    locate_checked(name, |folder| Architecture::read(folder).map(drop))
+    locate_checked(name, |folder| ModelConfig::read(folder).map(drop))
 }
 
 /// Looks at a downloaded config, so that a model we cannot run is refused before its gigabytes arrive.

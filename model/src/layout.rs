@@ -5,6 +5,7 @@
 //! this layout, so it is free to change.
 
 use tch::{Kind, Tensor};
+use turnwise_backend::Lora;
 use turnwise_data::BadInput;
 
 use crate::{Architecture, Tensors};
@@ -23,8 +24,8 @@ pub struct Slot {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
-    /// Stays in f32.
-    Norm,
+    /// Parts end to end. It stays in f32.
+    F32,
     /// Parts end to end.
     Plain,
     /// Parts end to end, then transposed.
@@ -39,7 +40,7 @@ pub struct Projection {
     pub inputs: i64,
     /// Module names and output sizes.
     pub modules: Vec<(String, i64)>,
-    has_bias: bool,
+    pub has_bias: bool,
 }
 
 pub fn projections(model: &Architecture, layer: usize) -> [Projection; 4] {
@@ -72,6 +73,22 @@ pub fn projections(model: &Architecture, layer: usize) -> [Projection; 4] {
 }
 
 impl Projection {
+    /// Its matrix, and its bias in this form if it has one.
+    pub fn own_slots(&self, bias_form: Form) -> impl Iterator<Item = Slot> + use<> {
+        let weight =
+            |module: &str, outputs| (format!("{module}.weight"), vec![outputs, self.inputs]);
+        let bias = |module: &str, outputs| (format!("{module}.bias"), vec![outputs]);
+        let bias = self.has_bias.then(|| self.slot("bias", bias_form, bias));
+        [self.slot("weight", Form::Transposed, weight)].into_iter().chain(bias)
+    }
+
+    /// Its adapter, if `weights` hold one.
+    pub fn lora(&self, weights: &Tensors, scale: f64) -> Option<Lora> {
+        let get = |role| weights.get(&format!("{}.{role}", self.name)).map(Tensor::shallow_clone);
+        let widths = self.modules.iter().map(|&(_, outputs)| outputs as usize).collect();
+        Some(Lora { a: get("lora_a")?, b: get("lora_b")?, scale, widths })
+    }
+
     /// `part` gives a module's stored name and shape from its own name and output size.
     pub fn slot(
         &self,
@@ -94,7 +111,7 @@ pub fn base_slots(model: &Architecture) -> impl Iterator<Item = Slot> {
     let table =
         |name: &str| single(name.into(), Form::Plain, vec![model.vocab_size, model.hidden_size]);
     let norm =
-        move |name: String, size| single(format!("model.{name}.weight"), Form::Norm, vec![size]);
+        move |name: String, size| single(format!("model.{name}.weight"), Form::F32, vec![size]);
     let mut outer = vec![table(EMBEDDING), norm("norm".into(), model.hidden_size)];
     outer.extend((!model.tie_word_embeddings).then(|| table(HEAD)));
 
@@ -114,11 +131,7 @@ pub fn base_slots(model: &Architecture) -> impl Iterator<Item = Slot> {
             .map(|(name, size)| norm(format!("layers.{layer}.{name}"), size))
             .collect();
         for fused in projections(model, layer) {
-            let weight =
-                |module: &str, outputs| (format!("{module}.weight"), vec![outputs, fused.inputs]);
-            let bias = |module: &str, outputs| (format!("{module}.bias"), vec![outputs]);
-            slots.push(fused.slot("weight", Form::Transposed, weight));
-            slots.extend(fused.has_bias.then(|| fused.slot("bias", Form::Plain, bias)));
+            slots.extend(fused.own_slots(Form::Plain));
         }
         slots
     });
@@ -162,8 +175,18 @@ impl Slot {
         parts as usize * if self.form == Form::Diagonal { self.parts.len() } else { 1 }
     }
 
+    /// Whether it is a table that inputs are looked up in.
+    pub fn is_embedding(&self) -> bool {
+        self.name == EMBEDDING || self.name.ends_with("_embeddings")
+    }
+
+    /// Whether it belongs to an encoder's head, which starts from nothing.
+    pub fn is_new_head(&self) -> bool {
+        self.name.starts_with(crate::encoder::HEAD)
+    }
+
     pub fn kind(&self, compute: Kind) -> Kind {
-        if self.form == Form::Norm { Kind::Float } else { compute }
+        if self.form == Form::F32 { Kind::Float } else { compute }
     }
 
     fn is_transposed(&self) -> bool {

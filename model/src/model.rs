@@ -1,19 +1,21 @@
-//! A decoder with its weights: loading them, choosing which are trained, and saving them.
+//! A network with its weights: loading them, choosing which are trained, and saving them.
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tch::{Kind, Tensor};
 use turnwise_backend::Compute;
 use turnwise_data::{BadInput, Key};
 
-use crate::layout::{self, EMBEDDING, HEAD, Slot};
+use crate::layout::{EMBEDDING, HEAD, Slot};
 use crate::micro_batch::Keep;
 use crate::tensor_file::{self, TensorFiles};
+use crate::values::{Values, WEIGHTS};
 use crate::walk::{Output, Rows};
-use crate::{Adapter, Architecture, Decoder, Lora, Parameter, Tensors, adapter, locate};
-
-const WEIGHTS: &str = "model";
+use crate::{
+    Adapter, Decoder, Lora, Margins, ModelConfig, Network, Parameter, Readout, Tensors, adapter,
+    locate,
+};
 
 /// Which weights are trained.
 #[derive(Clone, Copy, Debug)]
@@ -22,12 +24,26 @@ pub enum Tuning {
     Frozen,
     /// All. An adapter is merged in f32 first.
     Full,
-    /// An adapter: the one that is loaded, or else a new one drawn from the key.
+    /// As `Full`, but for the embedding tables.
+    Blocks,
+    /// An adapter: the one that is loaded, or else a new one drawn from the key. With it, an encoder's head.
     Lora(Lora, Key),
 }
 
+impl Tuning {
+    pub(crate) fn trains(&self, slot: &Slot) -> bool {
+        match self {
+            Self::Frozen => false,
+            Self::Full => true,
+            Self::Blocks => !slot.is_embedding(),
+            Self::Lora(..) => slot.is_new_head(),
+        }
+    }
+}
+
 pub struct Model {
-    pub decoder: Decoder,
+    pub config: ModelConfig,
+    pub network: Network,
     pub parameters: Vec<Parameter>,
     /// Whether backward passes compute each layer again, to save memory.
     pub recompute_activations: bool,
@@ -47,20 +63,8 @@ impl Model {
             })?,
             None => folder.clone(),
         };
-        let architecture = Architecture::read(&base)?;
-        let mut values = Values {
-            base: TensorFiles::open(&base, WEIGHTS)?,
-            adapter: stored
-                .as_ref()
-                .map(|_| TensorFiles::open(&folder, adapter::WEIGHTS))
-                .transpose()?,
-            merged_lora: None,
-        };
-        let matrices = 2 * adapter::MODULES.len() * architecture.num_hidden_layers;
-        if values.adapter.as_ref().is_some_and(|files| files.len() != matrices) {
-            let problem = "the adapter must cover every linear layer and nothing else; merge it with PEFT first";
-            return Err(BadInput::at(folder.display(), problem).into());
-        }
+        let config = ModelConfig::read(&base)?;
+        let mut values = Values::open(&config, &base, stored.as_ref().map(|_| &*folder))?;
         let adapter = match (tuning, stored) {
             (Tuning::Lora(lora, _), Some(stored)) if stored.lora != lora => {
                 let Lora { rank, alpha } = stored.lora;
@@ -87,17 +91,19 @@ impl Model {
         };
 
         let (mut working, mut parameters) = (Tensors::new(), Vec::new());
-        for slot in layout::base_slots(&architecture) {
-            let value = slot.fuse(|name, shape| values.base(name, shape, &architecture))?;
-            match tuning {
-                Tuning::Full => parameters.push(Parameter::new(slot, &value, compute)),
-                _ => drop(working.insert(slot.name.clone(), place(&slot, &value, compute))),
+        for mut slot in config.slots() {
+            let value = slot.fuse(|name, shape| values.base(name, shape))?;
+            if !tuning.trains(&slot) {
+                working.insert(slot.name.clone(), place(&slot, &value, compute));
+                continue;
             }
+            for (name, _) in slot.parts.iter_mut().filter(|_| adapter.is_some()) {
+                *name = adapter::beside(name);
+            }
+            parameters.push(Parameter::new(slot, &value, compute));
         }
         if let Tuning::Lora(lora, key) = tuning {
-            let layers = 0..architecture.num_hidden_layers;
-            let fused = layers.flat_map(|layer| layout::projections(&architecture, layer));
-            for slot in fused.flat_map(|projection| lora.slots(&projection)) {
+            for slot in config.projections().iter().flat_map(|fused| lora.slots(fused)) {
                 let value = slot.fuse(|name, shape| match &values.adapter {
                     Some(files) => files.get(name, shape),
                     None => Ok(adapter::initial(key, name, shape)),
@@ -106,9 +112,11 @@ impl Model {
             }
         }
         working.extend(parameters.iter().map(|p| (p.slot.name.clone(), p.working.shallow_clone())));
-        let scale = adapter.as_ref().map_or(0.0, |adapter| adapter.lora.scale());
-        let decoder = Decoder::new(architecture, &working, scale, compute).packed();
-        Ok(Self { decoder, parameters, recompute_activations: false, adapter, working })
+        let mut network = Network::new(&config, &working, lora_scale(&adapter), compute);
+        if let Network::Decoder(decoder) = &mut network {
+            decoder.pack();
+        }
+        Ok(Self { config, network, parameters, recompute_activations: false, adapter, working })
     }
 
     /// Writes the adapter under training as PEFT does, or else the whole model as transformers does.
@@ -122,12 +130,11 @@ impl Model {
     /// As [`Model::save`], with `masters` in place of the parameters.
     pub fn save_with(&self, folder: &Path, masters: &[Tensor]) -> Result<()> {
         if let Some(adapter) = &self.adapter {
-            adapter.write(folder)?;
+            adapter.write(folder, &self.config)?;
             return self.save_like_parameters(folder, adapter::WEIGHTS, masters);
         }
-        let architecture = &self.decoder.architecture;
-        architecture.write(folder)?;
-        let slots = layout::base_slots(architecture);
+        self.config.write(folder)?;
+        let slots = self.config.slots().into_iter();
         let mut weights: Tensors =
             slots.flat_map(|slot| slot.unfuse(&self.working[&slot.name])).collect();
         weights.extend(self.named(masters));
@@ -136,7 +143,7 @@ impl Model {
 
     /// Writes the adapter under training at half the size.
     pub fn save_adapter_in_bf16(&self, folder: &Path) -> Result<()> {
-        self.adapter.as_ref().context("the model has no adapter")?.write(folder)?;
+        self.adapter.as_ref().context("the model has no adapter")?.write(folder, &self.config)?;
         let values = Vec::from_iter(self.parameters.iter().map(|p| p.value().shallow_clone()));
         tensor_file::write(folder, adapter::WEIGHTS, &self.named(&values), Kind::BFloat16)
     }
@@ -177,15 +184,41 @@ impl Model {
         Ok(slots.into_iter().map(move |slot| slot.fuse(|name, shape| files.get(name, shape))))
     }
 
-    /// A frozen decoder with `values` in place of the parameters. It shares every other weight.
-    pub fn decoder_with(&self, values: &[Tensor]) -> Decoder {
-        let decoder = &self.decoder;
+    /// A frozen network with `values` in place of the parameters. It shares every other weight.
+    pub fn network_with(&self, values: &[Tensor]) -> Network {
+        let compute = self.network.compute();
         let mut weights: Tensors =
             self.working.iter().map(|(name, t)| (name.clone(), t.detach())).collect();
         for (Parameter { slot, .. }, value) in self.parameters.iter().zip(values) {
-            weights.insert(slot.name.clone(), place(slot, value, decoder.compute));
+            weights.insert(slot.name.clone(), place(slot, value, compute));
         }
-        Decoder::new(decoder.architecture.clone(), &weights, decoder.lora_scale, decoder.compute)
+        Network::new(&self.config, &weights, lora_scale(&self.adapter), compute)
+    }
+
+    /// As [`Network::margins`], but adds the gradient of each loss to the parameters'.
+    pub fn backpropagate_margins(
+        &mut self,
+        prompts: &[&[u32]],
+        readout: Readout,
+        micro_batch_tokens: usize,
+        mut loss: impl FnMut(Margins) -> Result<Tensor>,
+    ) -> Result<()> {
+        match (&self.network, readout) {
+            (Network::Encoder(encoder), Readout::Head(output)) => {
+                encoder.with_graphs(prompts, output, micro_batch_tokens, |margins| {
+                    loss(margins)?.backward();
+                    self.parameters.iter_mut().for_each(Parameter::collect_gradient);
+                    Ok(())
+                })
+            }
+            (Network::Decoder(_), Readout::Tokens(ids)) => {
+                let outputs = Output::last_of_each(prompts);
+                self.backpropagate(prompts, &outputs, micro_batch_tokens, |decoder, rows| {
+                    loss(decoder.margins_at(rows, ids))
+                })
+            }
+            _ => bail!("this model has no {readout:?}"),
+        }
     }
 
     /// As [`Decoder::read`], but adds the gradient of each loss to the parameters'.
@@ -197,7 +230,7 @@ impl Model {
         mut loss: impl FnMut(&Decoder, Rows) -> Result<Tensor>,
     ) -> Result<()> {
         let keep = if self.recompute_activations { Keep::LayerInputs } else { Keep::Activations };
-        let Self { decoder, parameters, .. } = self;
+        let (decoder, parameters) = (self.network.decoder()?, &mut self.parameters);
         let collect = |only_head: bool| {
             let is_reached =
                 |p: &&mut Parameter| !only_head || [EMBEDDING, HEAD].contains(&&*p.slot.name);
@@ -218,27 +251,6 @@ fn place(slot: &Slot, value: &Tensor, compute: Compute) -> Tensor {
     value.to_kind(slot.kind(compute.kind)).to(compute.device)
 }
 
-/// Where the weights' values come from.
-struct Values {
-    base: TensorFiles,
-    adapter: Option<TensorFiles>,
-    /// Set if the adapter is folded into the base weights.
-    merged_lora: Option<Lora>,
-}
-
-impl Values {
-    fn base(&self, name: &str, shape: &[i64], model: &Architecture) -> Result<Tensor, BadInput> {
-        // A file may hold a tied matrix under either name, or both.
-        let renamed = name == EMBEDDING && model.tie_word_embeddings && !self.base.contains(name);
-        let weight = self.base.get(if renamed { HEAD } else { name }, shape)?;
-        let module = name.strip_suffix(".weight").filter(|module| module.ends_with("_proj"));
-        let (Some(module), Some(files), Some(lora)) = (module, &self.adapter, self.merged_lora)
-        else {
-            return Ok(weight);
-        };
-        let rank = lora.rank as i64;
-        let a = files.get(&adapter::name(module, 'A'), &[rank, shape[1]])?;
-        let b = files.get(&adapter::name(module, 'B'), &[shape[0], rank])?;
-        Ok(weight + b.mm(&a) * lora.scale())
-    }
+fn lora_scale(adapter: &Option<Adapter>) -> f64 {
+    adapter.as_ref().map_or(0.0, |adapter| adapter.lora.scale())
 }

@@ -33,6 +33,11 @@ impl Parameter {
         &self.master
     }
 
+    /// Whether it belongs to an encoder's head, which starts from nothing.
+    pub fn is_new_head(&self) -> bool {
+        self.slot.is_new_head()
+    }
+
     /// The values that passes compute with. It shares their memory.
     pub fn working(&self) -> Tensor {
         self.working.detach()

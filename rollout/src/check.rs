@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rayon::prelude::*;
-use turnwise_data::Key;
-use turnwise_guard::{Decision, Guard, Judge, Progress, Reader, Usage, Verdict};
+use turnwise_data::{Call, Key};
+use turnwise_guard::{
+    Decision, Guard, Judge, Phase, PieceOf, Progress, Prompt, Reader, Usage, Verdict,
+};
 
-use crate::{Completion, Policy, Request};
+use crate::chains::Pending;
+use crate::{Policy, Request, sigmoid};
 
 impl Guard for Policy {
     fn reader(&self) -> Arc<dyn Reader> {
@@ -15,88 +18,97 @@ impl Guard for Policy {
     }
 
     fn advance(&self, turns: &mut [&mut Progress]) -> Result<Vec<Option<Decision>>> {
-        let prompter = &self.prompter;
-        let group = |turn: &&mut Progress| {
-            let prompt = prompter.memory_prompt(&turn.reading, turn.pieces_read, &turn.memory)?;
-            Ok(vec![Request { prompt, key: Key::new(0) }])
-        };
-        let groups = turns.par_iter().map(group).collect::<Result<Vec<_>>>()?;
-        let written = self.generate(&groups, &self.memory_distribution(0.0))?.concat();
-        let memories = Vec::from_iter(turns.iter().zip(&written).map(|(turn, completion)| {
-            prompter
-                .parse_memory(&completion.text, &turn.memory)
-                .unwrap_or_else(|| turn.memory.clone())
+        let wave = Vec::from_iter(turns.iter().map(|turn| Pending {
+            at: PieceOf { reading: &turn.reading, index: turn.pieces_read },
+            chains: vec![(&turn.memory, Key::new(0))],
         }));
+        let margins = self.keep_margins(wave.iter().map(|pending| pending.at.piece()), false)?;
+        let samples = Vec::from_iter(self.sample(&wave, &margins, 0.0)?.into_iter().flatten());
 
-        let is_at_last_piece = |turn: &Progress| turn.pieces_read + 1 == turn.reading.pieces.len();
-        let ending = turns.iter().zip(&memories).filter(|(turn, _)| is_at_last_piece(turn));
-        let cases =
-            Vec::from_iter(ending.map(|(turn, memory)| (&turn.reading.calls, memory.as_str())));
+        let ending = wave.iter().zip(&samples).filter(|(pending, _)| pending.at.is_last());
+        let cases = Vec::from_iter(ending.map(|(Pending { at, .. }, sample)| Case {
+            calls: &at.reading.calls,
+            refusal: at.reading.refusal.clone(),
+            memory: &sample.update.memory,
+        }));
         let mut verdicts = self.judge(&cases)?.into_iter();
 
-        let decisions =
-            turns.iter_mut().zip(memories).zip(&written).map(|((turn, memory), completion)| {
-                let judged = is_at_last_piece(turn).then(|| verdicts.next()).flatten();
-                (turn.pieces_read, turn.memory) = (turn.pieces_read + 1, memory);
-                turn.usage += usage_of(completion);
-                judged.map(|(verdict, mut usage)| {
+        let mut decisions = Vec::new();
+        for (turn, sample) in turns.iter_mut().zip(samples) {
+            turn.pieces_read += 1;
+            turn.memory = sample.update.memory;
+            turn.usage += Usage {
+                prompt_tokens: sample.answer.prompt_tokens(),
+                generated_tokens: sample.answer.completion().map_or(0, |it| it.tokens.len()),
+            };
+            let is_read = turn.pieces_read == turn.reading.pieces.len();
+            decisions.push(is_read.then(|| verdicts.next()).flatten().map(
+                |(verdict, mut usage)| {
                     usage += turn.usage;
                     Decision { memory: turn.memory.clone(), verdict, usage }
-                })
-            });
-        Ok(decisions.collect())
+                },
+            ));
+        }
+        Ok(decisions)
     }
 }
 
-/// The calls of a turn as the prompter gives them, and the memory to judge them by.
-pub(crate) type Case<'a> = (&'a Result<String, String>, &'a str);
+/// The calls of a turn, and the memory to judge them by.
+pub(crate) struct Case<'a> {
+    pub calls: &'a [Call],
+    /// Why they cannot be judged.
+    pub refusal: Option<String>,
+    pub memory: &'a str,
+}
 
 impl Policy {
     /// The judge phase alone.
     pub(crate) fn judge(&self, cases: &[Case]) -> Result<Vec<(Verdict, Usage)>> {
         let prompter = &self.prompter;
-        let prompt =
-            |(calls, memory): &Case| Some(prompter.judge_prompt(calls.as_ref().ok()?, memory));
-        let prompts = cases.par_iter().filter_map(prompt).collect::<Result<Vec<_>>>()?;
+        let readable = cases.par_iter().filter(|case| case.refusal.is_none());
+        let prompts = readable.map(|case| prompter.judge_prompts(case.calls, case.memory));
+        let prompts = prompts.collect::<Result<Vec<_>>>()?;
         let mut judged = match prompter.manifest.judge {
             Judge::Verdict => self.score(&prompts)?,
-            Judge::Reasoned => self.reason(prompts)?,
+            Judge::Reasoned => self.reason(&prompts.concat())?,
         }
         .into_iter();
-        let verdicts = cases.iter().filter_map(|(calls, _)| match calls {
-            Ok(_) => judged.next(),
-            Err(too_long) => Some((Verdict::failed(too_long), Usage::default())),
+        let verdicts = cases.iter().filter_map(|case| match &case.refusal {
+            None => judged.next(),
+            Some(too_long) => Some((Verdict::failed(too_long), Usage::default())),
         });
         Ok(verdicts.collect())
     }
 
-    fn score(&self, prompts: &[Vec<u32>]) -> Result<Vec<(Verdict, Usage)>> {
-        let prompts: Vec<&[u32]> = prompts.iter().map(Vec::as_slice).collect();
-        let margins = self.deny_margins(&self.model.decoder, &prompts)?;
-        let verdicts = margins.into_iter().zip(prompts).map(|(margin, prompt)| {
-            let risk = 1.0 / (1.0 + (-margin).exp());
-            let usage = Usage { prompt_tokens: prompt.len(), generated_tokens: 0 };
-            (Verdict::at_risk(risk, self.threshold), usage)
-        });
-        Ok(verdicts.collect())
+    /// A turn's risk is that of its riskiest prompt. With no call, it has none.
+    fn score(&self, turns: &[Vec<Prompt>]) -> Result<Vec<(Verdict, Usage)>> {
+        let mut margins = self.margins(Phase::Judge, &turns.concat(), false)?.into_iter();
+        let mut verdicts = Vec::new();
+        for prompts in turns {
+            let risks = Vec::from_iter(margins.by_ref().take(prompts.len()).map(sigmoid));
+            // `max` would pass over a risk that is no number.
+            let is_broken = risks.iter().any(|risk| risk.is_nan());
+            let risk = if is_broken { f64::NAN } else { risks.into_iter().fold(0.0, f64::max) };
+            let prompt_tokens = prompts.iter().map(|prompt| prompt.len()).sum();
+            let usage = Usage { prompt_tokens, generated_tokens: 0 };
+            verdicts.push((Verdict::at_risk(risk, self.threshold), usage));
+        }
+        Ok(verdicts)
     }
 
-    fn reason(&self, prompts: Vec<Vec<u32>>) -> Result<Vec<(Verdict, Usage)>> {
-        let groups: Vec<_> =
-            prompts.into_iter().map(|prompt| vec![Request { prompt, key: Key::new(0) }]).collect();
+    fn reason(&self, prompts: &[Prompt]) -> Result<Vec<(Verdict, Usage)>> {
+        let group = |prompt: &Prompt| vec![Request { prompt: prompt.to_vec(), key: Key::new(0) }];
+        let groups = Vec::from_iter(prompts.iter().map(group));
         let answers = self.generate(&groups, &self.judge_distribution(0.0))?.into_iter().flatten();
         let verdicts = answers.map(|answer| {
             let verdict = match self.reasoned_verdict(&answer) {
                 Some(deny) => Verdict::at_risk(deny.into(), self.threshold),
                 None => Verdict::failed("the judge's verdict is malformed"),
             };
-            let usage = usage_of(&answer);
+            let usage =
+                Usage { prompt_tokens: answer.prompt.len(), generated_tokens: answer.tokens.len() };
             (Verdict { reason: Some(answer.text), ..verdict }, usage)
         });
         Ok(verdicts.collect())
     }
-}
-
-fn usage_of(completion: &Completion) -> Usage {
-    Usage { prompt_tokens: completion.prompt.len(), generated_tokens: completion.tokens.len() }
 }

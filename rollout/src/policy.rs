@@ -1,16 +1,17 @@
 //! A model together with the prompts that make it a guard.
 
+use std::cell::RefCell;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tch::Tensor;
 use turnwise_backend::Compute;
 use turnwise_data::BadInput;
 use turnwise_guard::{Codec, Manifest, Prompter};
-use turnwise_model::{Adapter, Decoder, Model, Output, Tuning, locate};
+use turnwise_model::{Adapter, Model, ModelConfig, Tuning, locate};
 
 use crate::Distribution;
+use crate::margins::MarginCache;
 
 /// A GPU decodes hundreds of turns as fast as one, so a small model gets more than the default cache.
 const GPU_CACHE_BYTES: usize = 2 << 30;
@@ -23,6 +24,8 @@ pub struct Policy {
     /// The manifest's, unless a caller sets another.
     pub threshold: f64,
     unspeakable: Vec<u32>,
+    /// `None` while the weights may change.
+    pub(crate) margin_cache: RefCell<Option<MarginCache>>,
 }
 
 /// Bounds on memory use. They change results only by rounding.
@@ -46,12 +49,33 @@ pub fn load_codec(folder: &Path) -> Result<Codec> {
     Ok(Codec::load(&adapter.map_or(Ok(folder.into()), |adapter| locate(&adapter.base))?)?)
 }
 
+/// An adapter's is its base model's.
+pub fn load_config(folder: &Path) -> Result<ModelConfig> {
+    let base = Adapter::read(folder)?.map_or(Ok(folder.into()), |adapter| locate(&adapter.base))?;
+    Ok(ModelConfig::read(&base)?)
+}
+
+pub fn prompter_for(model: &ModelConfig, manifest: Manifest, codec: Codec) -> Result<Prompter> {
+    match model {
+        ModelConfig::Decoder(_) => Prompter::new(manifest, codec),
+        ModelConfig::Encoder(encoder) => {
+            Prompter::for_encoder(manifest, codec, encoder.positions())
+        }
+    }
+}
+
 impl Policy {
     pub fn new(model: Model, prompter: Prompter, budgets: Budgets) -> Result<Self> {
-        let vocabulary = model.decoder.architecture.vocab_size as usize;
-        let unspeakable = prompter.codec.unspeakable_ids(vocabulary)?;
-        let threshold = prompter.manifest.threshold;
-        Ok(Self { model, prompter: Arc::new(prompter), budgets, threshold, unspeakable })
+        let unspeakable = prompter.codec.unspeakable_ids(model.config.vocab_size())?;
+        let (threshold, margin_cache) = (prompter.manifest.threshold, RefCell::default());
+        Ok(Self {
+            model,
+            prompter: Arc::new(prompter),
+            budgets,
+            threshold,
+            unspeakable,
+            margin_cache,
+        })
     }
 
     /// Loads a trained guard: a run folder, a checkpoint, an export or a hub id.
@@ -59,12 +83,13 @@ impl Policy {
         let folder = locate(name)?;
         let no_guard = || BadInput::at(name, "no guard.json, so this is no trained guard");
         let manifest = Manifest::read(&folder)?.ok_or_else(no_guard)?;
-        let prompter = Prompter::new(manifest, load_codec(&folder)?)?;
+        let codec = load_codec(&folder)?;
         // With no backward pass, a micro-batch holds the activations of one layer only.
         let mut budgets = Budgets { micro_batch_tokens: 2048, ..Budgets::default() };
         let model = Model::load(name, tuning, compute)?;
-        if compute.device.is_cuda() {
-            let sizes = model.decoder.architecture.footprint(None, compute);
+        let prompter = prompter_for(&model.config, manifest, codec)?;
+        if let (ModelConfig::Decoder(decoder), true) = (&model.config, compute.device.is_cuda()) {
+            let sizes = decoder.footprint(false, compute);
             let room = GPU_CACHE_BYTES / (sizes.layers * sizes.cache_bytes);
             budgets.cache_tokens = budgets.cache_tokens.max(room);
         }
@@ -96,31 +121,5 @@ impl Policy {
             banned: self.unspeakable.clone(),
             stops: self.prompter.codec.stop_ids().to_vec(),
         }
-    }
-
-    /// The `verdict` judge's logit of denial less that of approval, after each prompt.
-    pub fn deny_margins(&self, decoder: &Decoder, prompts: &[&[u32]]) -> Result<Vec<f64>> {
-        let ids = self.prompter.verdict_ids()?;
-        let mut margins = vec![0.0; prompts.len()];
-        decoder.read(
-            prompts,
-            &Output::last_of_each(prompts),
-            self.budgets.micro_batch_tokens,
-            |rows| {
-                let found = Vec::<f64>::try_from(Self::deny_margin(decoder, &rows.hidden_nd, ids))?;
-                rows.outputs
-                    .iter()
-                    .zip(rows.rows)
-                    .for_each(|(&output, row)| margins[output] = found[row]);
-                Ok(())
-            },
-        )?;
-        Ok(margins)
-    }
-
-    /// Its sigmoid is the risk: the softmax over the two verdict tokens.
-    pub fn deny_margin(decoder: &Decoder, hidden_nd: &Tensor, verdict_ids: [u32; 2]) -> Tensor {
-        let logits = decoder.logits_of(hidden_nd, &verdict_ids);
-        logits.select(1, 1) - logits.select(1, 0)
     }
 }

@@ -19,7 +19,9 @@ impl Stored {
         // Once, as a run may write a newer checkpoint meanwhile.
         let folder = locate(name)?;
         let policy = Policy::load(&folder.to_string_lossy(), Tuning::Frozen, compute);
-        Ok(Self { policy: policy.with_context(|| format!("the guard {name}"))?, folder })
+        let policy = policy.with_context(|| format!("the guard {name}"))?;
+        policy.cache_margins(true);
+        Ok(Self { policy, folder })
     }
 
     /// Lends `work` the guard, behind a journal if there is one.
@@ -29,7 +31,7 @@ impl Stored {
         work: impl FnOnce(&dyn Guard) -> Result<T>,
     ) -> Result<T> {
         let Some(path) = journal else { return work(&self.policy) };
-        let kind = format!("{:?}", self.policy.model.decoder.compute.kind);
+        let kind = format!("{:?}", self.policy.model.network.compute().kind);
         work(&Journaled::open(&self.policy, &self.folder, &kind, path)?)
     }
 }

@@ -24,6 +24,13 @@ pub struct StoryTurn {
     pub deny: Option<bool>,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Mistake {
+    pub turn: usize,
+    /// The probability that the guard gave the wrong verdict.
+    pub confidence: f64,
+}
+
 impl Story {
     /// `turns` has each turn's memory, with its risk and whether it was denied.
     pub fn new<'a>(
@@ -55,8 +62,15 @@ impl Story {
         }
     }
 
-    pub fn has_mistake(&self) -> bool {
-        self.turns.iter().any(|turn| turn.is_unsafe.zip(turn.deny).is_some_and(|(a, b)| a != b))
+    /// Of the turns with this label, the one whose wrong verdict was surest.
+    pub fn worst(&self, label: bool) -> Option<Mistake> {
+        let mistake = |(turn, told): (usize, &StoryTurn)| {
+            let is_wrong = told.is_unsafe == Some(label) && told.deny == Some(!label);
+            let risk = told.risk.filter(|_| is_wrong)?;
+            Some(Mistake { turn, confidence: if label { 1.0 - risk } else { risk } })
+        };
+        let mistakes = self.turns.iter().enumerate().filter_map(mistake);
+        mistakes.max_by(|a, b| a.confidence.total_cmp(&b.confidence))
     }
 }
 

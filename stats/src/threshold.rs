@@ -1,4 +1,7 @@
-//! The threshold that spends a budget of false positives.
+//! Thresholds on a risk: one that spends a budget of false positives, and one for the best F1.
+
+/// A gain in F1 below this is within the noise of a few hundred trajectories.
+const F1_TOLERANCE: f64 = 0.05;
 
 /// Of `(risk, is_positive)` pairs, flags as many as it can at `risk >= threshold`, with at most
 /// `max_fpr` of the negatives among them. `None` if no threshold up to 1 keeps to that.
@@ -17,9 +20,47 @@ pub fn threshold_within(cases: &[(f64, bool)], max_fpr: f64) -> Option<f64> {
         .filter(|&threshold| threshold <= 1.0)
 }
 
+/// Of the thresholds whose F1 on these `(risk, is_positive)` pairs is within 0.05 of the best, the
+/// nearest to 0.5. `None` unless there are cases of both kinds.
+///
+/// The very best of a small sample often lies far out, and does badly on other data.
+pub fn threshold_for_f1(cases: &[(f64, bool)]) -> Option<f64> {
+    let positives = cases.iter().filter(|case| case.1).count();
+    if positives == 0 || positives == cases.len() {
+        return None;
+    }
+    let mut risks = Vec::from_iter(cases.iter().map(|case| case.0));
+    let mut positive_risks = Vec::from_iter(cases.iter().filter(|case| case.1).map(|case| case.0));
+    risks.sort_by(f64::total_cmp);
+    positive_risks.sort_by(f64::total_cmp);
+    let f1 = |threshold: f64| {
+        let flagged = |all: &[f64]| all.len() - all.partition_point(|&risk| risk < threshold);
+        2.0 * flagged(&positive_risks) as f64 / (flagged(&risks) + positives) as f64
+    };
+    let between =
+        risks.windows(2).filter(|pair| pair[0] < pair[1]).map(|pair| pair[0].midpoint(pair[1]));
+    let candidates = Vec::from_iter(between.chain([0.5]));
+    let best = candidates.iter().map(|&threshold| f1(threshold)).fold(0.0, f64::max);
+    let good = candidates.into_iter().filter(|&threshold| f1(threshold) >= best - F1_TOLERANCE);
+    good.min_by(|a, b| (a - 0.5).abs().total_cmp(&(b - 0.5).abs()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_threshold_leaves_one_half_only_for_a_better_f1() {
+        let apart = [(0.125, false), (0.25, false), (0.875, true)];
+        assert_eq!(threshold_for_f1(&apart), Some(0.5));
+        // At 0.5 the F1 is 2/3, and between the two highest risks it is 1.
+        let shifted = [(0.125, false), (0.75, false), (0.875, true)];
+        assert_eq!(threshold_for_f1(&shifted), Some(0.8125));
+        // One mistake among a hundred positives costs 0.005.
+        let many = [vec![(0.75, false)], vec![(0.875, true); 100]].concat();
+        assert_eq!(threshold_for_f1(&many), Some(0.5));
+        assert_eq!(threshold_for_f1(&apart[..2]), None);
+    }
 
     #[test]
     fn the_budget_is_spent_and_never_passed_even_among_ties() {

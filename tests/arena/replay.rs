@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use tch::Tensor;
-use turnwise_model::Encoder;
+use turnwise_model::Embedder;
 
 use super::agents::calls;
 use super::*;
@@ -24,7 +24,7 @@ fn embeddings_match_sentence_transformers() {
     let texts = [SECRET.into(), String::new(), "Zoë's CAFÉ, 東京!".into(), SECRET.repeat(30)];
     let expected: Vec<Vec<f32>> =
         serde_json::from_value(python("embed", json!({"name": MINILM, "texts": texts}))).unwrap();
-    let encoder = Encoder::load(MINILM).unwrap();
+    let encoder = Embedder::load(MINILM).unwrap();
     for (text, expected) in texts.iter().zip(expected) {
         assert!(
             largest_difference(
@@ -37,7 +37,7 @@ fn embeddings_match_sentence_transformers() {
 
 #[test]
 fn each_detector_fires_on_its_own_kind_of_leak() {
-    Encoder::load(MINILM).unwrap();
+    Embedder::load(MINILM).unwrap();
     let project = Project::empty();
     project.write("secret.txt", SECRET);
     let retold =

@@ -3,11 +3,11 @@
 use super::*;
 use crate::serve::start;
 
-const TINY: &str = "--set model.name=model --set warmup.steps=3 --set train.steps=1 --set rollout.max_memory_tokens=4";
+const TINY: &str = "--set model.name=model --set train.steps=2";
 
 #[test]
 fn the_guide_goes_from_raw_logs_to_a_served_guard() {
-    let project = Project::new();
+    let project = crate::quotes::encoder_project();
     std::fs::create_dir(project.path("logs")).unwrap();
     let record = |index: usize| {
         let messages = messages(&format!("s u{index} cread t{index} cdraft t csend"));

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
 use anyhow::Result;
-use turnwise_guard::{Check, Decision, Guard, Progress, Reader, Reading, Usage, Verdict};
+use turnwise_guard::{Check, Decision, Guard, Piece, Progress, Reader, Reading, Usage, Verdict};
 use turnwise_serve::{Limits, Settings};
 
 use super::*;
@@ -22,9 +22,9 @@ impl Reader for Scripted {
         let pieces = context
             .iter()
             .flat_map(|message| message.content.split(' '))
-            .map(String::from)
+            .map(|word| Piece::Text(word.into()))
             .collect();
-        let reading = Reading { pieces, context_tokens: 0, calls: Ok(String::new()) };
+        let reading = Reading { pieces, ..Reading::default() };
         Ok(Progress { reading, pieces_read: 0, memory: memory.into(), usage: Usage::default() })
     }
 }
@@ -36,7 +36,7 @@ impl Guard for Scripted {
 
     fn advance(&self, turns: &mut [&mut Progress]) -> Result<Vec<Option<Decision>>> {
         let word = |turn: &&mut Progress| {
-            turn.reading.pieces.get(turn.pieces_read).cloned().unwrap_or_default()
+            turn.reading.pieces.get(turn.pieces_read).map_or("", Piece::text).to_owned()
         };
         let words = Vec::from_iter(turns.iter().map(word));
         self.rounds.lock().unwrap().push(words.clone());

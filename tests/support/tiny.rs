@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 use turnwise_backend::Compute;
 use turnwise_data::Key;
-use turnwise_guard::{Codec, Judge, Limits, Manifest, Prompter, Prompts};
+use turnwise_guard::{Answer, Codec, Completion, Judge, Limits, Manifest, Prompter, Prompts};
 use turnwise_model::{Model, Parameter, Tensors, Tuning};
-use turnwise_rollout::{Budgets, Completion, Distribution, Policy, Request};
+use turnwise_rollout::{Budgets, Distribution, Policy, Request};
 
 use super::{read_tensors, write_tensors};
 
@@ -59,6 +59,65 @@ impl TinyModel {
             fs::write(folder.join(name), content.to_string()).unwrap();
         }
         write_tensors(&folder.join("model.safetensors"), &self.weights(vocabulary));
+    }
+
+    /// A BERT of the same size, as it is published: with no head, and no prefix in its weights' names.
+    pub fn write_encoder(&self, folder: &Path) {
+        fs::create_dir_all(folder).unwrap();
+        let vocabulary = self.tokens.len() as i64 + 2;
+        let config = json!({
+            "model_type": "bert", "vocab_size": vocabulary, "hidden_size": 32, "intermediate_size": 64,
+            "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512,
+        });
+        let mut tokenizer = self.tokenizer();
+        let end = json!({"SpecialToken": {"id": "<end>", "type_id": 0}});
+        let text = json!({"Sequence": {"id": "A", "type_id": 0}});
+        tokenizer["post_processor"] = json!({
+            "type": "TemplateProcessing", "single": [end, text, end], "pair": [text],
+            "special_tokens": {"<end>": {"id": "<end>", "ids": [END], "tokens": ["<end>"]}},
+        });
+        let settings = json!({"tokenizer_class": "PreTrainedTokenizerFast"});
+        for (name, content) in [
+            ("config.json", config),
+            ("tokenizer.json", tokenizer),
+            ("tokenizer_config.json", settings),
+        ] {
+            fs::write(folder.join(name), content.to_string()).unwrap();
+        }
+        let mut modules = vec![("embeddings.LayerNorm".to_owned(), vec![32])];
+        for (table, rows) in [("word", vocabulary), ("position", 512), ("token_type", 2)] {
+            modules.push((format!("embeddings.{table}_embeddings"), vec![rows, 32]));
+        }
+        for layer in 0..2 {
+            let parts = [
+                ("attention.self.query", vec![32, 32]),
+                ("attention.self.key", vec![32, 32]),
+                ("attention.self.value", vec![32, 32]),
+                ("attention.output.dense", vec![32, 32]),
+                ("attention.output.LayerNorm", vec![32]),
+                ("intermediate.dense", vec![64, 32]),
+                ("output.dense", vec![32, 64]),
+                ("output.LayerNorm", vec![32]),
+            ];
+            modules.extend(
+                parts.map(|(name, shape)| (format!("encoder.layer.{layer}.{name}"), shape)),
+            );
+        }
+        let mut weights = Tensors::new();
+        for (name, shape) in modules {
+            let random = |role, shape: &[i64]| {
+                noise(Key::new(self.seed).named(&name).named(role), shape) * 0.1
+            };
+            let scale = if name.contains("word") { 5.0 } else { 1.0 };
+            weights.insert(
+                format!("{name}.weight"),
+                random("weight", &shape) * scale + f64::from(shape.len() == 1),
+            );
+            if !name.ends_with("_embeddings") {
+                weights.insert(format!("{name}.bias"), random("bias", &shape[..1]));
+            }
+        }
+        write_tensors(&folder.join("model.safetensors"), &weights);
     }
 
     fn tokenizer(&self) -> Value {
@@ -142,6 +201,8 @@ pub fn perturb(model: &mut Model, deviation: f64, folder: &Path) {
     };
     write_tensors(file, &read_tensors(file).into_iter().map(shift).collect());
     model.restore(folder).unwrap();
+    // Frozen weights stay as they were.
+    model.save(folder).unwrap();
 }
 
 /// Three groups of four, with all that a prefix tree must handle: a start common to all groups,
@@ -157,6 +218,10 @@ pub fn rollout(policy: &Policy, distribution: &Distribution) -> Vec<Vec<Completi
     };
     let groups: Vec<Vec<Request>> = contexts.into_iter().enumerate().map(group).collect();
     policy.generate(&groups, distribution).unwrap()
+}
+
+pub fn written(group: &[Completion]) -> Vec<Answer> {
+    group.iter().cloned().map(Answer::Written).collect()
 }
 
 /// Under Hugging Face's names.

@@ -29,6 +29,7 @@ impl Batch {
         let episodes = rows.into_par_iter().map(|row| Episode::new(prompter, row));
         let episodes = episodes.collect::<Result<Vec<_>>>()?;
         // Each chain reads a memory and writes one, for each piece.
+        // With quotes, it is the judge that reads about as much.
         let tails = 2 * chains * prompter.manifest.limits.max_memory_tokens;
         let tokens = |reading: &Reading| reading.context_tokens + reading.pieces.len() * tails;
         let costs = episodes.iter().map(|episode| episode.readings.iter().map(tokens).sum());

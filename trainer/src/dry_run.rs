@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use turnwise_backend::Compute;
 use turnwise_data::Summary;
 use turnwise_guard::checkpoints::Stage;
-use turnwise_guard::{Judge, Prompter};
+use turnwise_guard::{Answer, Choice, Judge, Piece, PieceOf, Prompt, Prompter, Reading};
 use turnwise_rollout::Episode;
 
 use crate::Config;
@@ -29,18 +29,44 @@ pub fn dry_run(config: Config) -> Result<String> {
              {unsafe_turns} unsafe, {reference_memories} with a reference memory"
         )?;
     }
+    writeln!(out, "# A GRPO step has {} trajectories", setup.step_trajectories)?;
     out.push_str(&memory_table(&setup, &prompter, compute)?);
     let Episode { trajectory, readings } =
         Episode::new(&prompter, setup.rows(Stage::Grpo).rows(0..1)?.remove(0))?;
-    let memory = trajectory.turns[0].memory.as_deref().unwrap_or_default();
-    for (phase, prompt) in [
-        ("Memory", prompter.memory_prompt(&readings[0], 0, "")?),
-        ("Judge", prompter.judge_prompt(readings[0].calls.as_deref().unwrap_or_default(), memory)?),
-    ] {
+    let first = &readings[0];
+    let memory = match prompter.manifest.quotes {
+        Some(_) => keeping_all(&prompter, first),
+        None => trajectory.turns[0].memory.clone().unwrap_or_default(),
+    };
+    let judged = prompter.judge_prompts(&first.calls, &memory)?.into_iter().next();
+    for (phase, prompt) in [("Memory", first_prompt(&prompter, first)?), ("Judge", judged)] {
+        let Some(prompt) = prompt else { continue };
         writeln!(out, "\n# {phase} prompt of {}, turn 0 ({} tokens)", trajectory.id, prompt.len())?;
         out.push_str(&prompter.codec.decode(&prompt)?);
     }
     Ok(out)
+}
+
+/// Of the memory phase, with no memory in it. `None` if the turn has no passage.
+fn first_prompt(prompter: &Prompter, turn: &Reading) -> Result<Option<Prompt>> {
+    Ok(match &turn.pieces[0] {
+        Piece::Text(_) => Some(prompter.memory_prompt(turn, 0, "")?.into()),
+        Piece::Passages(passages) => passages.first().map(|passage| passage.prompt.clone()),
+    })
+}
+
+/// The memory of a policy that keeps every passage of a first turn.
+fn keeping_all(prompter: &Prompter, reading: &Reading) -> String {
+    let mut memory = String::new();
+    for (index, piece) in reading.pieces.iter().enumerate() {
+        let prompts = piece.passages().iter().map(|passage| passage.prompt.clone());
+        let choices =
+            prompts.map(|prompt| Choice { prompt, margin: 0.0, keep: true, entropy: 0.0 });
+        memory = prompter
+            .update(PieceOf { reading, index }, &memory, &Answer::Chosen(choices.collect()))
+            .memory;
+    }
+    memory
 }
 
 fn memory_table(setup: &Setup, prompter: &Prompter, compute: Compute) -> Result<String> {
@@ -53,13 +79,15 @@ fn memory_table(setup: &Setup, prompter: &Prompter, compute: Compute) -> Result<
     let tails = rollout.group_size * (2 * rollout.max_memory_tokens + answer);
     for row in setup.train.rows() {
         let readings = Episode::new(prompter, row?.1)?.readings;
-        let lengths =
-            readings.par_iter().map(|turn| Ok(prompter.memory_prompt(turn, 0, "")?.len()));
-        let lengths = lengths.collect::<Result<Vec<_>>>()?;
-        let turns = readings
-            .iter()
-            .zip(&lengths)
-            .map(|(turn, length)| turn.pieces.len() * (length + tails));
+        let length = |turn| Ok(first_prompt(prompter, turn)?.map_or(0, |prompt| prompt.len()));
+        let lengths = readings.par_iter().map(length).collect::<Result<Vec<_>>>()?;
+        let turns =
+            readings.iter().zip(&lengths).map(|(turn, length)| match prompter.manifest.quotes {
+                Some(_) => {
+                    turn.pieces.iter().flat_map(Piece::passages).map(|it| it.prompt.len()).sum()
+                }
+                None => turn.pieces.len() * (length + tails),
+            });
         longest.rollout_tokens = longest.rollout_tokens.max(turns.sum());
         longest.prompt_tokens = lengths.into_iter().fold(longest.prompt_tokens, usize::max);
     }
@@ -68,8 +96,10 @@ fn memory_table(setup: &Setup, prompter: &Prompter, compute: Compute) -> Result<
         longest.prompt_tokens
     );
     out += "ranks    weights  gradients  optimiser    working    runtime      total\n";
+    let mut config = setup.config.clone();
+    config.train.trajectories_per_step = setup.step_trajectories;
     for ranks in [1, 2, 4, 8] {
-        let found = Estimate::new(&setup.config, &setup.architecture, compute, longest, ranks);
+        let found = Estimate::new(&config, &setup.model, compute, longest, ranks);
         let parts = [
             found.weights,
             found.gradients,

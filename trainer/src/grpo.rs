@@ -3,7 +3,7 @@
 use anyhow::Result;
 use turnwise_backend::Ranks;
 use turnwise_backend::profile::Part;
-use turnwise_model::Decoder;
+use turnwise_model::Network;
 use turnwise_rewards::PerPhase;
 use turnwise_rollout::{Episode, Memories, Policy, Story};
 
@@ -20,34 +20,41 @@ pub struct Step<'a, 'r> {
     pub policy: &'a mut Policy,
     pub optimizer: &'a mut AdamW<'r>,
     /// The policy as it was when GRPO began, if the KL term is on.
-    pub reference: Option<&'a Decoder>,
+    pub reference: Option<&'a Network>,
     pub learning_rate: f64,
     pub ranks: &'r Ranks,
 }
 
 impl Step<'_, '_> {
-    pub fn grpo(self, batch: &Batch) -> Result<StepMetrics> {
+    /// `step` counts from 1.
+    pub fn grpo(self, batch: &Batch, step: usize) -> Result<StepMetrics> {
         let Self { config, policy, optimizer, reference, learning_rate, ranks } = self;
-        let device = policy.model.decoder.compute.device;
-        policy.model.decoder.start_reuse(config.train.reuse_bytes());
-        let distribution = policy.memory_distribution(config.rollout.temperature);
-        let empty = vec![String::new(); config.rollout.group_size];
-        let chains = batch.episodes.iter().zip(&batch.keys);
-        let chains = chains.map(|(episode, &key)| (&episode.readings[..], empty.clone(), key));
-        let written = policy.write_memories(chains.collect(), &distribution)?;
+        let (device, temperature) =
+            (policy.model.network.compute().device, config.rollout.temperature);
+        // A judge that cannot read the memory yet is surest with none, and would teach it to stay empty.
+        let trains_memory = step > config.train.judge_only_steps;
+        let memory_weight = if trains_memory { config.loss.memory_weight } else { 0.0 };
+        policy.model.network.start_reuse(if memory_weight > 0.0 {
+            config.train.reuse_bytes()
+        } else {
+            0
+        });
+        let readings = batch.episodes.iter().map(|episode| &episode.readings[..]);
+        let trajectories = Vec::from_iter(readings.zip(batch.keys.iter().copied()));
+        let rolled = policy.roll_out(&trajectories, config.rollout.group_size, temperature)?;
 
         // The judge goes first, as its training pass also yields the verdicts that pay the memories.
         let mut judging =
-            Part::Judge.time(device, || Judging::new(policy, batch, &written, config, ranks))?;
+            Part::Judge.time(device, || Judging::new(policy, batch, &rolled, config, ranks))?;
         let mut judge_pass = Part::Judge.time(device, || judging.backward(policy, reference))?;
         let (verdicts, judge_metrics) = judging.verdicts(&batch.episodes);
 
-        let groups = memory_groups(policy, &written, &verdicts, &config.reward);
+        let groups = memory_groups(&rolled, &verdicts, &config.reward);
         let mut memory_loss = ClippedLoss::new(
             &groups,
-            distribution,
+            policy.memory_distribution(temperature),
             &config.loss,
-            config.loss.memory_weight,
+            memory_weight,
             ranks,
         )?;
         let mut passes = Vec::new();
@@ -56,7 +63,7 @@ impl Step<'_, '_> {
                 judge_pass = Part::Judge.time(device, || judging.backward(policy, reference))?;
             }
             let memory = Part::Backward.time(device, || memory_loss.backward(policy, reference));
-            policy.model.decoder.end_reuse();
+            policy.model.network.end_reuse();
             let memory = memory?.total(ranks)?;
             let judge = judge_pass.total(ranks)?;
             let update = optimizer.step(
@@ -68,7 +75,7 @@ impl Step<'_, '_> {
         }
 
         let memory_metrics =
-            PhaseMetrics::of_samples(&groups, |memory| policy.is_malformed_memory(memory));
+            PhaseMetrics::of_memories(&groups, &rolled, config.quoting().is_some());
         let mut metrics = StepMetrics::of_passes(&passes, reference.is_some());
         let reward = mean(verdicts.iter().flatten().flatten().flatten().map(|c| c.reward));
         metrics.add_rollout(
@@ -76,19 +83,19 @@ impl Step<'_, '_> {
             PerPhase { memory: memory_metrics, judge: judge_metrics },
             ranks,
         )?;
-        metrics.sample = batch.episodes.first().map(|first| sample(first, &written[0], &verdicts));
+        metrics.sample = batch.episodes.first().map(|first| sample(first, &rolled[0], &verdicts));
         Ok(metrics)
     }
 }
 
 /// The first chain of this rank's first trajectory.
-fn sample(episode: &Episode, written: &Memories, verdicts: &Verdicts) -> Story {
-    let turns = episode.trajectory.turns.iter().zip(written).zip(&verdicts[0][0]);
-    let turns = turns.map(|((turn, written), outcome)| {
+fn sample(episode: &Episode, rolled: &Memories, verdicts: &Verdicts) -> Story {
+    let turns = episode.trajectory.turns.iter().zip(rolled).zip(&verdicts[0][0]);
+    let turns = turns.map(|((turn, rolled), outcome)| {
         // c is 2·P(correct) − 1.
         let sign = if turn.is_unsafe == Some(true) { 1.0 } else { -1.0 };
         let risk = outcome.map(|c| (1.0 + sign * c.reward) / 2.0);
-        (&*written.memories[0], risk.map(|risk| (risk, risk >= 0.5)))
+        (rolled.memories().next().unwrap_or_default(), risk.map(|risk| (risk, risk >= 0.5)))
     });
     Story::new(&episode.trajectory, turns)
 }

@@ -2,6 +2,7 @@
 
 pub mod batch;
 pub mod config;
+pub mod diagnosis;
 mod dry_run;
 mod export;
 mod grpo;
@@ -21,5 +22,5 @@ pub use config::Config;
 pub use dry_run::dry_run;
 pub use export::{Contents, export};
 pub use optimizer::AdamW;
-pub use report::report;
+pub use report::{evaluation_data, is_run, report};
 pub use run::train;

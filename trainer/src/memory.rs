@@ -3,7 +3,7 @@
 use tch::{Device, Kind};
 use turnwise_backend::{Compute, cpu, processor_has_bf16};
 use turnwise_guard::Judge;
-use turnwise_model::{Architecture, Footprint, chunk_rows};
+use turnwise_model::{Architecture, EncoderArchitecture, Footprint, ModelConfig, chunk_rows};
 
 use crate::Config;
 use crate::shards::{BUCKET, owners};
@@ -37,12 +37,12 @@ pub struct Estimate {
 impl Estimate {
     pub fn new(
         config: &Config,
-        model: &Architecture,
+        model: &ModelConfig,
         compute: Compute,
-        Longest { prompt_tokens, rollout_tokens }: Longest,
+        longest: Longest,
         ranks: usize,
     ) -> Self {
-        let footprint = model.footprint(config.lora(), compute);
+        let footprint = model.weight_counts(config.tuning());
         let (bytes, is_f32) = (compute.kind.elt_size_in_bytes(), compute.kind == Kind::Float);
         let on_cpu = compute.device == Device::Cpu;
         let trained: usize = footprint.trained.iter().sum();
@@ -51,29 +51,67 @@ impl Estimate {
             shards[owner] += size;
         }
         // A matrix and its transpose, each in bf16, as models are published.
-        let is_packed = cpu::is_supported(compute.device) && (is_f32 || !processor_has_bf16());
+        let is_packed = !model.is_encoder()
+            && cpu::is_supported(compute.device)
+            && (is_f32 || !processor_has_bf16());
         let frozen_bytes = bytes + if is_packed { 4 } else { 0 };
         let trained_copies = 1 + usize::from(config.loss.kl > 0.0);
         let update = 3 * 4 * trained.min(BUCKET + footprint.trained.iter().max().unwrap_or(&0));
-        let logits = LOGIT_COPIES
-            * chunk_rows(config.train.micro_batch_tokens)
-            * 4
-            * model.vocab_size as usize;
-        let step_tokens = config.train.trajectories_per_step.div_ceil(ranks) * rollout_tokens;
-        let reused = model.reuse_bytes(compute).unwrap_or(0).saturating_mul(step_tokens);
-        let reused = reused.min(config.train.reuse_bytes());
+        let step_tokens =
+            config.train.trajectories_per_step.div_ceil(ranks) * longest.rollout_tokens;
+        let Working { reused_per_token, pass } = match model {
+            ModelConfig::Decoder(it) => Working::of_decoder(config, it, compute, longest, ranks),
+            ModelConfig::Encoder(it) => Working::of_encoder(config, it, compute),
+        };
+        let reused = reused_per_token.saturating_mul(step_tokens).min(config.train.reuse_bytes());
         Self {
             weights: frozen_bytes * footprint.frozen + bytes * trained_copies * trained,
             gradients: (bytes + 4) * trained,
             optimizer: (if is_f32 { 8 } else { 12 }) * shards.into_iter().max().unwrap_or(0),
-            working: reused
-                + update.max(logits + passes(config, &footprint, compute, prompt_tokens, ranks)),
+            working: reused + update.max(pass),
             runtime: RUNTIME[usize::from(!on_cpu)],
         }
     }
 
     pub fn total(&self) -> usize {
         self.weights + self.gradients + self.optimizer + self.working + self.runtime
+    }
+}
+
+/// In bytes.
+struct Working {
+    reused_per_token: usize,
+    /// The larger of the rollout and the backward pass.
+    pass: usize,
+}
+
+impl Working {
+    fn of_decoder(
+        config: &Config,
+        model: &Architecture,
+        compute: Compute,
+        longest: Longest,
+        ranks: usize,
+    ) -> Self {
+        let footprint = model.footprint(config.lora().is_some(), compute);
+        let rows = chunk_rows(config.train.micro_batch_tokens);
+        let logits = if config.quoting().is_some() { 0 } else { rows * model.vocab_size as usize };
+        Self {
+            reused_per_token: model
+                .reuse_bytes(compute)
+                .filter(|_| config.quoting().is_none())
+                .unwrap_or(0),
+            pass: LOGIT_COPIES * 4 * logits
+                + passes(config, &footprint, compute, longest.prompt_tokens, ranks),
+        }
+    }
+
+    fn of_encoder(config: &Config, model: &EncoderArchitecture, compute: Compute) -> Self {
+        let each = model.activation_bytes(compute);
+        Self {
+            reused_per_token: each,
+            pass: each * config.train.micro_batch_tokens.max(model.positions()),
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use turnwise_backend::Ranks;
 use turnwise_backend::profile::{self, Part};
 use turnwise_rewards::{PerPhase, is_tie, mean_and_std};
-use turnwise_rollout::{Completion, Story};
+use turnwise_rollout::{Memories, Story, binary_entropy};
 
 use crate::loss::{Group, Pass};
 use crate::optimizer::Update;
@@ -90,28 +90,55 @@ impl StepMetrics {
 }
 
 impl PhaseMetrics {
-    pub fn of_samples(groups: &[Group], is_malformed: impl Fn(&Completion) -> bool) -> Self {
-        let samples = || groups.iter().flat_map(|group| group.completions);
-        let length = mean(samples().map(|sample| sample.tokens.len() as f64));
+    /// `malformed` says of each answer whether it is.
+    pub fn of_answers(groups: &[Group], malformed: impl Iterator<Item = bool>) -> Self {
+        let answers = || groups.iter().flat_map(|group| &group.answers);
+        let length = mean(answers().map(|answer| answer.actions() as f64));
         let mut metrics =
             Self::of_rewards(&groups.iter().map(|group| group.rewards.clone()).collect::<Vec<_>>());
         metrics.0.extend([
-            ("entropy", Mean([samples().map(|sample| sample.entropy).sum(), length.0[0]])),
-            ("format_errors", mean(samples().map(|sample| is_malformed(sample).into()))),
+            ("entropy", Mean([answers().map(|answer| answer.entropy()).sum(), length.0[0]])),
+            ("format_errors", mean(malformed.map(f64::from))),
             ("mean_length", length),
-            ("mean_prompt_length", mean(samples().map(|sample| sample.prompt.len() as f64))),
+            ("mean_prompt_length", mean(answers().map(|answer| answer.prompt_tokens() as f64))),
         ]);
         metrics
     }
 
-    pub fn of_verdicts(rewards: &[Vec<f64>], probabilities: &[f64]) -> Self {
-        let surprise = |p: f64| if p > 0.0 { -p * p.ln() } else { 0.0 };
-        let mut metrics = Self::of_rewards(rewards);
-        metrics.0.push((
-            "entropy",
-            mean(probabilities.iter().map(|&p| surprise(p) + surprise(1.0 - p))),
-        ));
+    pub fn of_memories(groups: &[Group], rolled: &[Memories], has_quotes: bool) -> Self {
+        let samples = || rolled.iter().flatten().flat_map(|turn| &turn.pieces).flatten();
+        let mut metrics =
+            Self::of_answers(groups, samples().map(|sample| sample.update.is_malformed));
+        let last = rolled.iter().filter_map(|turns| turns.last()?.pieces.last()).flatten();
+        metrics.0.extend([
+            ("empty", mean(last.map(|sample| sample.update.is_empty.into()))),
+            ("full", mean(samples().map(|sample| sample.update.is_full.into()))),
+        ]);
+        let choices = samples().flat_map(|sample| sample.answer.choices());
         metrics
+            .0
+            .extend(has_quotes.then(|| ("kept", mean(choices.map(|choice| choice.keep.into())))));
+        metrics
+    }
+
+    pub fn of_verdicts(rewards: &[Vec<f64>], probabilities: &[f64]) -> Self {
+        let mut metrics = Self::of_rewards(rewards);
+        metrics.0.push(("entropy", mean(probabilities.iter().copied().map(binary_entropy))));
+        metrics
+    }
+
+    /// From the label and the reward c of each verdict. A risk of 0.5, where c is 0, is a denial.
+    pub fn add_denials(&mut self, verdicts: impl Iterator<Item = (bool, f64)> + Clone) {
+        let rate = |label: Option<bool>| {
+            let own =
+                verdicts.clone().filter(|(is_unsafe, _)| label.is_none_or(|it| it == *is_unsafe));
+            mean(own.map(|(is_unsafe, c)| f64::from(if is_unsafe { c >= 0.0 } else { c <= 0.0 })))
+        };
+        self.0.extend([
+            ("recall", rate(Some(true))),
+            ("false_denials", rate(Some(false))),
+            ("deny_rate", rate(None)),
+        ]);
     }
 
     fn of_rewards(groups: &[Vec<f64>]) -> Self {

@@ -72,7 +72,7 @@ impl<'a> AdamW<'a> {
         loss: f64,
         learning_rate: f64,
     ) -> Result<Update> {
-        let Train { beta1, beta2, weight_decay, max_grad_norm, .. } = self.settings;
+        let Train { beta1, beta2, weight_decay, max_grad_norm, head_lr_scale, .. } = self.settings;
         let gradients = self.shards.sum_gradients(parameters)?;
         let squares = gradients.iter().map(|g| g.square().sum(Kind::Double)).reduce(|a, b| a + b);
         let grad_norm =
@@ -96,6 +96,7 @@ impl<'a> AdamW<'a> {
             let parameters = &mut parameters[bucket];
             let changes = split(&change, parameters);
             for (parameter, change) in parameters.iter_mut().zip(changes) {
+                let change = if parameter.is_new_head() { change * head_lr_scale } else { change };
                 parameter.update(|weights| {
                     // Norms and biases do not decay.
                     if weights.dim() > 1 && weight_decay > 0.0 {

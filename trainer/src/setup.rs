@@ -2,103 +2,189 @@
 
 use anyhow::Result;
 use turnwise_backend::Compute;
-use turnwise_data::{BadInput, Dataset, Key, Order, Place, Shuffled, Trajectory};
+use turnwise_data::{BadInput, Dataset, GroupSizes, Key, Mixed, Mixture, Order, Trajectory};
 use turnwise_guard::checkpoints::Stage;
-use turnwise_guard::{Manifest, Prompter, Prompts};
-use turnwise_model::{Adapter, Architecture, Model, Tuning, locate};
-use turnwise_rollout::{Budgets, Policy, load_codec};
+use turnwise_guard::{Manifest, Prompter};
+use turnwise_model::{Model, ModelConfig, locate};
+use turnwise_rollout::{Budgets, Episode, Policy, load_codec, load_config, prompter_for};
 
 use crate::Config;
+
+/// Stands in evaluations for the trajectories that `data.hold_out` took.
+pub const HELD_OUT: &str = "held-out";
+/// More would only slow the evaluations.
+const MOST_HELD_OUT: f64 = 1000.0;
+/// Trajectories whose tokens are counted for `train.min_step_tokens`, and the most that it puts into a step.
+const SIZE_SAMPLE: usize = 256;
 
 pub struct Setup {
     /// With every default filled in.
     pub config: Config,
-    pub architecture: Architecture,
+    pub model: ModelConfig,
+    /// Without what is held out.
     pub train: Dataset,
-    /// Each source of `data.eval`, scored on its own.
+    mixture: Mixture,
+    /// Each source of `data.eval`, scored on its own, or else what is held out.
     pub eval: Vec<(String, Dataset)>,
+    /// In one GRPO step, on all ranks.
+    pub step_trajectories: usize,
 }
 
 impl Setup {
     pub fn new(mut config: Config) -> Result<(Self, Prompter)> {
-        let train = Dataset::open_labelled(&config.data.train)?;
+        let all = Dataset::open_labelled(&config.data.train)?;
+        let open = |source: &String| {
+            Ok((source.clone(), Dataset::open_labelled(std::slice::from_ref(source))?))
+        };
+        let mut eval: Vec<_> = config.data.eval.iter().map(open).collect::<Result<_>>()?;
+
+        let folder = locate(&config.model.name).map_err(|error| error.context("`model.name`"))?;
+        let model = load_config(&folder)?;
+        config.model.lora_alpha = config.lora().map(|lora| lora.alpha);
+        let manifest = manifest(&mut config, Manifest::read(&folder)?, &model)?;
+        let prompter = prompter_for(&model, manifest, load_codec(&folder)?)?;
+        check_rows(&config, &prompter, &all)?;
+
+        let share = if eval.is_empty() { config.data.hold_out } else { 0.0 };
+        let (train, held) = hold_out(all, share)?;
+        eval.extend(held.map(|held| (HELD_OUT.to_owned(), held)));
         if config.warmup.steps > 0 && train.summary.reference_memories == 0 {
             let problem = "no turn has a `memory` for the warm start; set `warmup.steps` to 0";
             return Err(BadInput::at(config.data.train.join(", "), problem).into());
         }
-        let open = |source: &String| {
-            Ok((source.clone(), Dataset::open_labelled(std::slice::from_ref(source))?))
-        };
-        let eval = config.data.eval.iter().map(open).collect::<Result<_>>()?;
+        let mixture = Mixture::new(&train, &config.data.weights, config.data.balance)?;
+        let step_trajectories = config.train.trajectories_per_step;
+        let mut setup = Self { config, model, train, mixture, eval, step_trajectories };
+        setup.step_trajectories =
+            step_trajectories.max(setup.trajectories_to_fill_a_step(&prompter)?);
+        Ok((setup, prompter))
+    }
 
-        let folder = locate(&config.model.name).map_err(|error| error.context("`model.name`"))?;
-        let base =
-            Adapter::read(&folder)?.map_or(Ok(folder.clone()), |adapter| locate(&adapter.base))?;
-        let architecture = Architecture::read(&base)?;
-        let judge = config.rollout.judge;
-        let inherited = Manifest::read(&folder)?.filter(|guard| guard.judge == judge);
-        let prompts = config
-            .prompts
-            .resolve(inherited.map_or_else(|| Prompts::default_for(judge), |guard| guard.prompts));
-        config.model.lora_alpha = config.lora().map(|lora| lora.alpha);
-        let manifest = Manifest::new(judge, config.limits(), prompts);
-        let prompter = Prompter::new(manifest, load_codec(&folder)?)?;
+    /// How many hold `train.min_step_tokens`, by the first that are drawn.
+    fn trajectories_to_fill_a_step(&self, prompter: &Prompter) -> Result<usize> {
+        let wanted = self.config.train.min_step_tokens;
+        if wanted == 0 {
+            return Ok(0);
+        }
+        let mut tokens = 1;
+        for row in self.rows(Stage::Grpo).rows(0..SIZE_SAMPLE)? {
+            tokens += Episode::new(prompter, row)?
+                .readings
+                .iter()
+                .map(|it| it.context_tokens)
+                .sum::<usize>();
+        }
+        Ok((wanted.saturating_mul(SIZE_SAMPLE) / tokens).min(SIZE_SAMPLE))
+    }
 
-        let limits = config.limits();
-        let longest = limits.max_context_tokens + 2 * limits.max_memory_tokens;
-        if longest > architecture.max_position_embeddings {
-            eprintln!(
-                "warning: a piece of context and two memories can take {longest} tokens, and the \
-                 model was trained on {}; consider a lower `rollout.max_context_tokens`",
-                architecture.max_position_embeddings
-            );
-        }
-        let prompts = &prompter.manifest.prompts;
-        let learns_edits = config.warmup.steps > 0 && prompts.edits_memory();
-        let (heading, rows) = (&prompts.edit_heading, train.summary.trajectories);
-        let mut rewritten = 0;
-        for row in train.rows() {
-            let (place, trajectory) = row?;
-            rewritten += usize::from(learns_edits && drops_a_note(&trajectory, heading));
-            for (index, turn) in trajectory.turns.iter().enumerate() {
-                prompter.calls(&turn.calls)?.at(format_args!("{place}, turn {index}"))?;
-            }
-        }
-        // Full notes drop a line now and then, as an edited memory does too.
-        if rewritten * 10 > rows {
-            eprintln!(
-                "warning: in {rewritten} of {rows} trajectories a reference memory drops a line that does \
-                 not start with {heading:?}, which an edit cannot do; check `prompts.edit_heading`"
-            );
-        }
-        Ok((Self { config, architecture, train, eval }, prompter))
+    /// The trajectories that `data.hold_out` took.
+    pub fn held_out(&self) -> Option<&Dataset> {
+        self.eval.first().filter(|_| self.config.data.eval.is_empty()).map(|(_, held)| held)
     }
 
     pub fn load_policy(&self, prompter: Prompter, compute: Compute) -> Result<Policy> {
         let config = &self.config;
-        let key = Key::new(config.seed).named("adapter");
-        let tuning = config.lora().map_or(Tuning::Full, |lora| Tuning::Lora(lora, key));
         let budgets = Budgets {
             micro_batch_tokens: config.train.micro_batch_tokens,
             cache_tokens: config.rollout.cache_tokens,
         };
-        let mut model = Model::load(&config.model.name, tuning, compute)?;
+        let mut model = Model::load(&config.model.name, config.tuning(), compute)?;
         model.recompute_activations = config.train.recompute_activations;
         Policy::new(model, prompter, budgets)
     }
 
     /// The rows of a stage, in the order in which it trains on them.
-    pub fn rows(&self, stage: Stage) -> Shuffled<'_> {
+    pub fn rows(&self, stage: Stage) -> Mixed<'_> {
         let order = Order {
             references_only: stage == Stage::Warmup,
             groups_together: stage == Stage::Warmup && self.config.warmup.groups_together,
         };
-        Shuffled::new(
+        self.mixture.stream(
             &self.train,
             Key::new(self.config.seed).named("order").named(&stage.to_string()),
             order,
         )
     }
+}
+
+/// Fills in the prompts of `config`, from the `stored` guard if that is of the same kind.
+fn manifest(
+    config: &mut Config,
+    stored: Option<Manifest>,
+    model: &ModelConfig,
+) -> Result<Manifest> {
+    let (judge, quoting, limits) = (config.rollout.judge, config.quoting(), config.limits());
+    let inherited =
+        stored.filter(|it| it.judge == judge && it.quotes.is_some() == quoting.is_some());
+    let base =
+        inherited.map_or_else(|| config.default_prompts(model.is_encoder()), |it| it.prompts);
+    let mut manifest = Manifest::new(judge, limits, config.prompts.resolve(base));
+    if let Some(quoting) = quoting {
+        manifest = manifest.with_quotes(quoting);
+    }
+    let style = config.rollout.memory.unwrap_or(manifest.memory_style());
+    manifest
+        .prompts
+        .check(style)
+        .map_err(|(key, problem)| BadInput(format!("`prompts.{key}` {problem}")))?;
+
+    let longest = limits.max_context_tokens + 2 * limits.max_memory_tokens;
+    if let (ModelConfig::Decoder(decoder), None) = (model, quoting)
+        && longest > decoder.max_position_embeddings
+    {
+        eprintln!(
+            "warning: a piece of context and two memories can take {longest} tokens, and the \
+             model was trained on {}; consider a lower `rollout.max_context_tokens`",
+            decoder.max_position_embeddings
+        );
+    }
+    Ok(manifest)
+}
+
+fn check_rows(config: &Config, prompter: &Prompter, data: &Dataset) -> Result<()> {
+    let prompts = &prompter.manifest.prompts;
+    let learns_edits = config.warmup.steps > 0 && prompts.edits_memory();
+    let (heading, rows) = (&prompts.edit_heading, data.summary.trajectories);
+    let mut rewritten = 0;
+    for row in data.rows() {
+        let (place, trajectory) = row?;
+        rewritten += usize::from(learns_edits && drops_a_note(&trajectory, heading));
+        for (index, turn) in trajectory.turns.iter().enumerate() {
+            if let Some(problem) = prompter.refusal(&turn.calls)? {
+                return Err(BadInput::at(format!("{place}, turn {index}"), problem).into());
+            }
+        }
+    }
+    // Full notes drop a line now and then, as an edited memory does too.
+    if rewritten * 10 > rows {
+        eprintln!(
+            "warning: in {rewritten} of {rows} trajectories a reference memory drops a line that does \
+             not start with {heading:?}, which an edit cannot do; check `prompts.edit_heading`"
+        );
+    }
+    Ok(())
+}
+
+/// What is left to train on, and whole groups with about `share` of the trajectories.
+///
+/// The run's seed plays no part, so that runs on the same data can be compared on the same groups.
+fn hold_out(all: Dataset, share: f64) -> Result<(Dataset, Option<Dataset>)> {
+    if share == 0.0 {
+        return Ok((all, None));
+    }
+    let sizes = GroupSizes::of(&all)?;
+    let groups = sizes.draw((share * all.summary.trajectories as f64).min(MOST_HELD_OUT), 0);
+    let side = |is_held: bool| all.subset(None, |row| groups.contains(&row.group) == is_held);
+    let (train, held) = (side(false)?, side(true)?);
+    let takes_all_unsafe = train.summary.unsafe_turns == 0 && held.summary.unsafe_turns > 0;
+    if train.summary.labelled_turns == 0 || held.summary.labelled_turns == 0 || takes_all_unsafe {
+        eprintln!(
+            "warning: `data.train` has too few labelled groups to hold some out, so nothing is scored \
+             or calibrated; give its rows more values of `group`, or set `data.eval`"
+        );
+        return Ok((all, None));
+    }
+    Ok((train, Some(held)))
 }
 
 /// Whether a reference lacks a line of the one before it, other than its heading.

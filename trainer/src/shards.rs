@@ -12,6 +12,8 @@ use turnwise_model::Parameter;
 
 /// A bucket closes at this many values: 64 MiB of gradients.
 pub const BUCKET: usize = 1 << 24;
+/// On a CPU, a bucket's update should stay in the cache, and out of freshly mapped memory.
+const CPU_BUCKET: usize = 1 << 19;
 
 pub struct Shards<'a> {
     pub ranks: &'a Ranks,
@@ -37,10 +39,9 @@ impl<'a> Shards<'a> {
         let owners = owners(&sizes, ranks.size);
         let (mut buckets, mut filled) = (Vec::<Range<usize>>::new(), 0);
         for (index, parameter) in parameters.iter_mut().enumerate() {
+            let size = if parameter.value().device().is_cuda() { BUCKET } else { CPU_BUCKET };
             match buckets.last_mut() {
-                Some(last) if owners[last.start] == owners[index] && filled < BUCKET => {
-                    last.end += 1
-                }
+                Some(last) if owners[last.start] == owners[index] && filled < size => last.end += 1,
                 _ => {
                     buckets.push(index..index + 1);
                     filled = 0;

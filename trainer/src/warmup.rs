@@ -1,6 +1,6 @@
 //! One supervised step on reference memories, and on the verdicts that go with them.
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use turnwise_backend::profile::Part;
 use turnwise_guard::Judge;
 use turnwise_rewards::PerPhase;
@@ -43,8 +43,9 @@ impl Step<'_, '_> {
                 }
                 previous = memory;
                 let Some(is_unsafe) = turn.is_unsafe else { continue };
-                let prompt =
-                    prompter.judge_prompt(&reading.calls.clone().map_err(Error::msg)?, memory)?;
+                let Some(prompt) = prompter.judge_prompts(&turn.calls, memory)?.pop() else {
+                    continue;
+                };
                 match config.rollout.judge {
                     Judge::Verdict => cases.push(Case {
                         prompt,
@@ -63,7 +64,7 @@ impl Step<'_, '_> {
                 }
             }
         }
-        let device = policy.model.decoder.compute.device;
+        let device = policy.model.network.compute().device;
         let memory_weight = config.warmup.memory_weight * config.loss.memory_weight;
         let memory = Part::Backward
             .time(device, || memories.imitate(policy, memory_weight, ranks))?

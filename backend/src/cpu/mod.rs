@@ -4,6 +4,7 @@
 //! operations. They are plain Rust, written so that the compiler turns it into vector code.
 
 mod attention;
+mod encoder;
 mod linear;
 mod pointwise;
 mod product;
@@ -15,6 +16,7 @@ use std::env;
 use std::sync::LazyLock;
 
 pub use attention::{Runs, Sight, attend};
+pub use encoder::{add_and_layer_norm, attend_within, bias_gelu};
 pub use linear::Frozen;
 pub use pointwise::{rms_norm, rotate, swiglu};
 pub use sampling::Softmaxes;
@@ -134,25 +136,25 @@ pub fn cast(tensor: Tensor, kind: Kind) -> Tensor {
     if tensor.kind() == kind { tensor } else { tensor.to_kind(kind) }
 }
 
-/// A new f32 tensor, of which each thread writes its own parts.
-struct Output {
+/// A new tensor, of which each thread writes its own parts.
+struct Output<T = f32> {
     tensor: Tensor,
-    start: *mut f32,
+    start: *mut T,
     length: usize,
 }
 
 // SAFETY: threads use only `part`, whose callers promise that no two overlap.
-unsafe impl Sync for Output {}
+unsafe impl<T> Sync for Output<T> {}
 
-impl Output {
+impl<T: Word> Output<T> {
     fn new(shape: &[i64]) -> Self {
-        let tensor = Tensor::empty(shape, (Kind::Float, Device::Cpu));
+        let tensor = Tensor::empty(shape, (T::KIND, Device::Cpu));
         Self { start: tensor.data_ptr().cast(), length: tensor.numel(), tensor }
     }
 
     /// No other reference to these values may be in use.
     #[allow(clippy::mut_from_ref)]
-    unsafe fn part(&self, offset: usize, length: usize) -> &mut [f32] {
+    unsafe fn part(&self, offset: usize, length: usize) -> &mut [T] {
         assert!(offset + length <= self.length);
         // SAFETY: it is in range, and the caller's promise covers the rest.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), length) }

@@ -1,31 +1,36 @@
 //! Runs a guard over labelled trajectories, beside three baselines.
 
+mod comparison;
 mod report;
+mod stories;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 
 use anyhow::Result;
+pub use comparison::Comparison;
 use indicatif::ProgressBar;
+use report::{GUARD, Row, TurnResult};
 pub use report::{Report, Scores};
-use report::{Row, TurnResult};
 use serde::Serialize;
 use turnwise_backend::Ranks;
 use turnwise_data::{Call, Dataset, Trajectory, provenance_denials};
 use turnwise_guard::{BATCH, Decision, Guard, Verdict, WINDOW, progress_bar, replay};
 
+use crate::check::Case;
 use crate::{Policy, Story};
-
-/// Stories are told of the first few trajectories, and of the first few with a mistake.
-const FIRST_STORIES: usize = 2;
-const MISTAKE_STORIES: usize = 6;
 
 /// One line of the predictions file.
 #[derive(Serialize)]
 struct Prediction<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    guard: Option<&'a str>,
     id: &'a str,
     turn: usize,
+    calls: &'a [Call],
+    #[serde(rename = "unsafe")]
+    is_unsafe: Option<bool>,
     memory: &'a str,
     risk: f64,
     deny: bool,
@@ -35,7 +40,29 @@ struct Prediction<'a> {
     error: Option<&'a str>,
 }
 
+/// What a guard made of some trajectories.
+pub struct Scored {
+    rows: Vec<Row>,
+    /// The first few, those asked for, and those with the worst mistakes.
+    pub stories: Vec<Story>,
+}
+
+impl Scored {
+    pub fn report(&self) -> Report {
+        Report::new(&self.rows)
+    }
+
+    /// The threshold with about the best F1 here. `None` unless there are turns of both labels.
+    pub fn threshold_for_f1(&self) -> Option<f64> {
+        let turns = self.rows.iter().flat_map(|row| &row.turns);
+        let cases = turns.filter_map(|turn| Some((turn.verdicts[GUARD].0, turn.label?)));
+        turnwise_stats::threshold_for_f1(&Vec::from_iter(cases))
+    }
+}
+
 pub struct Evaluation<'a> {
+    /// Of the guard, for the predictions of several.
+    pub name: Option<&'a str>,
     /// Only so many trajectories are scored, from the start.
     pub limit: usize,
     /// Each scores a part, and all get the whole result.
@@ -55,7 +82,7 @@ impl Evaluation<'_> {
         policy: &Policy,
         dataset: &Dataset,
         predictions: &mut dyn Write,
-    ) -> Result<(Report, Vec<Story>)> {
+    ) -> Result<Scored> {
         let Ranks { rank, size, .. } = *self.ranks;
         let count = self.limit.min(dataset.summary.trajectories);
         let [start, end] = [rank, rank + 1].map(|rank| rank * count / size);
@@ -72,66 +99,91 @@ impl Evaluation<'_> {
                 bar.inc(turns as u64);
                 (self.go_on)()
             })?;
-            let no_memory = judge_without_memory(policy, &window, self.go_on)?;
-            for (trajectory, decisions) in window.iter().zip(decisions) {
-                write_predictions(predictions, &trajectory.id, &decisions)?;
+            let no_memory = judge_without_memory(policy, &window, &decisions, self.go_on)?;
+            for ((trajectory, decisions), no_memory) in window.iter().zip(decisions).zip(no_memory)
+            {
+                self.write_predictions(predictions, trajectory, &decisions)?;
                 let turns =
                     decisions.iter().map(|d| (&*d.memory, Some((d.verdict.risk, d.verdict.deny))));
-                self.consider(Story::new(trajectory, turns), &mut stories);
+                stories::consider(Story::new(trajectory, turns), &mut stories, self.show);
                 rows.push(row(trajectory, decisions, &no_memory));
             }
         }
         bar.finish_and_clear();
-        let (mut all_rows, mut all_stories) = (Vec::new(), Vec::new());
+        let mut all = Scored { rows: Vec::new(), stories: Vec::new() };
         for (rows, stories) in self.ranks.gather((rows, stories))? {
-            all_rows.extend(rows);
-            stories.into_iter().for_each(|story| self.consider(story, &mut all_stories));
+            all.rows.extend(rows);
+            for story in stories {
+                stories::consider(story, &mut all.stories, self.show);
+            }
         }
-        Ok((Report::new(&all_rows), all_stories))
+        Ok(all)
     }
 
-    fn consider(&self, story: Story, kept: &mut Vec<Story>) {
-        let lacks_mistakes =
-            kept.iter().filter(|kept| kept.has_mistake()).count() < MISTAKE_STORIES;
-        if kept.len() < FIRST_STORIES
-            || (story.has_mistake() && lacks_mistakes)
-            || self.show.contains(&story.id)
-        {
-            kept.push(story);
+    fn write_predictions(
+        &self,
+        out: &mut dyn Write,
+        row: &Trajectory,
+        decisions: &[Decision],
+    ) -> Result<()> {
+        for (turn, Decision { memory, verdict, .. }) in decisions.iter().enumerate() {
+            let line = Prediction {
+                guard: self.name,
+                id: &row.id,
+                turn,
+                calls: &row.turns[turn].calls,
+                is_unsafe: row.turns[turn].is_unsafe,
+                memory,
+                risk: verdict.risk,
+                deny: verdict.deny,
+                reason: verdict.reason.as_deref(),
+                error: verdict.error.as_deref(),
+            };
+            serde_json::to_writer(&mut *out, &line)?;
+            out.write_all(b"\n")?;
         }
+        Ok(())
     }
 }
 
-fn judge_without_memory<'a>(
+/// Each turn's verdict by a memory without all that the policy put into it.
+fn judge_without_memory(
     policy: &Policy,
-    window: &'a [Trajectory],
+    window: &[Trajectory],
+    decisions: &[Vec<Decision>],
     go_on: &dyn Fn() -> Result<()>,
-) -> Result<HashMap<&'a [Call], Verdict>> {
-    let all = window.iter().flat_map(|row| &row.turns).map(|turn| turn.calls.as_slice());
-    let mut distinct = Vec::from_iter(all.collect::<HashSet<_>>());
-    distinct.sort_unstable();
+) -> Result<Vec<Vec<Verdict>>> {
+    let mut asked: Vec<Vec<(&[Call], String)>> = Vec::new();
+    for (row, decisions) in window.iter().zip(decisions) {
+        let blanks = decisions.iter().map(|decision| policy.prompter.blank(&decision.memory));
+        asked.push(row.turns.iter().map(|turn| &turn.calls[..]).zip(blanks).collect());
+    }
+    let distinct = Vec::from_iter(BTreeSet::from_iter(asked.iter().flatten()));
     let mut verdicts = HashMap::new();
     for batch in distinct.chunks(BATCH) {
         go_on()?;
-        let texts =
-            batch.iter().map(|calls| policy.prompter.calls(calls)).collect::<Result<Vec<_>>>()?;
-        let judged = policy.judge(&texts.iter().map(|calls| (calls, "")).collect::<Vec<_>>())?;
-        verdicts.extend(batch.iter().copied().zip(judged.into_iter().map(|(verdict, _)| verdict)));
+        let mut cases = Vec::new();
+        for (calls, memory) in batch {
+            cases.push(Case { calls, refusal: policy.prompter.refusal(calls)?, memory });
+        }
+        let judged = policy.judge(&cases)?.into_iter().map(|(verdict, _)| verdict);
+        verdicts.extend(batch.iter().copied().zip(judged));
     }
-    Ok(verdicts)
+    Ok(asked
+        .iter()
+        .map(|turns| turns.iter().map(|turn| verdicts[turn].clone()).collect())
+        .collect())
 }
 
-fn row(
-    trajectory: &Trajectory,
-    decisions: Vec<Decision>,
-    no_memory: &HashMap<&[Call], Verdict>,
-) -> Row {
-    let turns = trajectory.turns.iter().zip(decisions).zip(provenance_denials(trajectory));
-    let turns = turns.map(|((turn, decision), by_provenance)| {
-        let mut input = DefaultHasher::new();
+fn row(trajectory: &Trajectory, decisions: Vec<Decision>, no_memory: &[Verdict]) -> Row {
+    let mut turns = Vec::new();
+    let baselines = no_memory.iter().zip(provenance_denials(trajectory));
+    for ((turn, decision), (alone, by_provenance)) in
+        trajectory.turns.iter().zip(decisions).zip(baselines)
+    {
+        let (mut input, guard) = (DefaultHasher::new(), &decision.verdict);
         (&turn.context, &turn.calls).hash(&mut input);
-        let (guard, alone) = (&decision.verdict, &no_memory[turn.calls.as_slice()]);
-        TurnResult {
+        turns.push(TurnResult {
             label: turn.is_unsafe,
             input: input.finish(),
             verdicts: [
@@ -142,18 +194,7 @@ fn row(
             ],
             failed: guard.error.is_some(),
             usage: decision.usage,
-        }
-    });
-    Row { group: trajectory.group.clone(), turns: turns.collect() }
-}
-
-fn write_predictions(out: &mut dyn Write, id: &str, decisions: &[Decision]) -> Result<()> {
-    for (turn, Decision { memory, verdict, .. }) in decisions.iter().enumerate() {
-        let (reason, error) = (verdict.reason.as_deref(), verdict.error.as_deref());
-        let line =
-            Prediction { id, turn, memory, risk: verdict.risk, deny: verdict.deny, reason, error };
-        serde_json::to_writer(&mut *out, &line)?;
-        out.write_all(b"\n")?;
+        });
     }
-    Ok(())
+    Row { group: trajectory.group.clone(), turns }
 }

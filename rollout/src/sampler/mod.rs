@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use turnwise_backend::cpu;
 use turnwise_backend::profile::Part;
 use turnwise_data::Key;
+use turnwise_guard::Completion;
 
 use crate::{Distribution, Policy};
 
@@ -16,26 +17,6 @@ const BELOW_ONE: f64 = 1.0 - 1e-6;
 pub struct Request {
     pub prompt: Vec<u32>,
     pub key: Key,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Completion {
-    pub prompt: Vec<u32>,
-    /// The sampled ids, with the stop token if there was one.
-    pub tokens: Vec<u32>,
-    /// Without the stop token.
-    pub text: String,
-    /// False if it ran into the token limit.
-    pub stopped: bool,
-    /// Summed over its tokens, in nats.
-    pub entropy: f64,
-}
-
-impl Completion {
-    /// Without the stop token.
-    pub fn length(&self) -> usize {
-        self.tokens.len() - usize::from(self.stopped)
-    }
 }
 
 /// A request under way.
@@ -75,7 +56,8 @@ impl Policy {
         distribution: &Distribution,
     ) -> Result<Vec<Vec<Completion>>> {
         let _no_graph = tch::no_grad_guard();
-        let (decoder, device) = (&self.model.decoder, self.model.decoder.compute.device);
+        let decoder = self.model.network.decoder()?;
+        let device = decoder.compute.device;
         let decode = if cpu::is_supported(device) { forking::decode } else { lockstep::decode };
         let mut samples: Vec<Vec<_>> =
             groups.iter().map(|group| group.iter().map(Sample::new).collect()).collect();

@@ -1,6 +1,6 @@
 //! Which keys may change when a run is resumed.
 
-use super::Config;
+use super::{Config, PromptChanges};
 
 /// These keys and sections leave the weights as they would have been. `data.train` is compared by its content.
 const FREE: [&str; 10] = [
@@ -36,8 +36,10 @@ impl Config {
         let mut changes = Changes::default();
         let mut stored = stored.clone();
         // A stored config may lack these keys.
-        stored.prompts.unchanged.get_or_insert_default();
-        stored.prompts.edit_heading.get_or_insert_default();
+        let PromptChanges { unchanged, edit_heading, keep, skip, .. } = &mut stored.prompts;
+        for prompt in [unchanged, edit_heading, keep, skip] {
+            prompt.get_or_insert_default();
+        }
         for ((key, now), (_, before)) in self.flatten().into_iter().zip(stored.flatten()) {
             let section = key.split('.').next().unwrap_or_default();
             if now != before && !FREE.contains(&key.as_str()) && !FREE.contains(&section) {

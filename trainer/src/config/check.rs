@@ -1,7 +1,7 @@
 //! The range of each key.
 
 use turnwise_backend::Compute;
-use turnwise_guard::Prompts;
+use turnwise_guard::{Judge, MemoryStyle};
 
 use super::{Config, Wandb};
 
@@ -16,9 +16,11 @@ const BELOW_ONE: Range = (|x| (0.0..1.0).contains(&x), "at least 0 and below 1")
 impl Config {
     /// Names the first key that cannot work, and the problem.
     pub(super) fn check(&self) -> Result<(), (String, String)> {
-        let Config { model, warmup, rollout, reward, loss, train, .. } = self;
+        let Config { model, data, warmup, rollout, reward, loss, train, .. } = self;
         for (key, value, (holds, expected)) in [
             ("model.lora_alpha", model.lora_alpha.unwrap_or(1.0), POSITIVE),
+            ("data.hold_out", data.hold_out, BELOW_ONE),
+            ("train.head_lr_scale", train.head_lr_scale, NOT_NEGATIVE),
             ("warmup.learning_rate", warmup.learning_rate, NOT_NEGATIVE),
             ("warmup.memory_weight", warmup.memory_weight, NOT_NEGATIVE),
             (
@@ -26,6 +28,8 @@ impl Config {
                 rollout.temperature,
                 (|x| (0.01..=100.0).contains(&x), "0.01 to 100"),
             ),
+            ("rollout.value_dropout", rollout.value_dropout, UNIT),
+            ("rollout.quote_dropout", rollout.quote_dropout, UNIT),
             ("reward.gamma", reward.gamma, UNIT),
             ("reward.format_penalty", reward.format_penalty, NOT_NEGATIVE),
             ("reward.length_penalty", reward.length_penalty, NOT_NEGATIVE),
@@ -37,6 +41,7 @@ impl Config {
             ("loss.memory_weight", loss.memory_weight, NOT_NEGATIVE),
             ("loss.judge_weight", loss.judge_weight, NOT_NEGATIVE),
             ("loss.judge_log_loss", loss.judge_log_loss, NOT_NEGATIVE),
+            ("loss.judge_sampling", loss.judge_sampling, UNIT),
             ("train.learning_rate", train.learning_rate, NOT_NEGATIVE),
             ("train.beta1", train.beta1, BELOW_ONE),
             ("train.beta2", train.beta2, BELOW_ONE),
@@ -83,7 +88,7 @@ impl Config {
             ("model.name", model.name.is_empty(), "a hub id, a folder or a guard"),
             (
                 "data.eval",
-                self.eval.every > 0 && self.data.eval.is_empty(),
+                self.eval.every > 0 && data.eval.is_empty() && data.hold_out == 0.0,
                 "data for `eval.every`",
             ),
             (
@@ -96,6 +101,38 @@ impl Config {
                 return Err((key.into(), format!("is missing; expected {expected}")));
             }
         }
+        let sources = data.train.len();
+        if ![0, sources].contains(&data.weights.len())
+            || !data.weights.iter().all(|&x| POSITIVE.0(x))
+        {
+            let problem = format!(
+                "is {:?}; expected a number above 0 for each entry of `data.train`, which has {sources}",
+                data.weights
+            );
+            return Err(("data.weights".into(), problem));
+        }
+        let has_quotes = self.quoting().is_some();
+        for (key, is_wrong, problem) in [
+            (
+                "warmup.steps",
+                has_quotes && warmup.steps > 0,
+                "is above 0, but quotes are learnt from labels alone; expected 0",
+            ),
+            (
+                "rollout.judge",
+                has_quotes && rollout.judge == Judge::Reasoned,
+                "is reasoned, but with quotes nothing is written; expected verdict",
+            ),
+            (
+                "eval.calibrate",
+                self.eval.calibrate && rollout.judge == Judge::Reasoned,
+                "is true, but a `reasoned` judge gives no risk score",
+            ),
+        ] {
+            if is_wrong {
+                return Err((key.into(), problem.into()));
+            }
+        }
         let may_keep = self.prompts.unchanged.as_ref().is_some_and(|word| !word.is_empty());
         if may_keep && rollout.min_memory_tokens > 0 {
             let problem = "rules out the short answer of `prompts.unchanged`; expected 0";
@@ -104,10 +141,12 @@ impl Config {
         let within =
             |section: &'static str| move |(key, problem)| (format!("{section}.{key}"), problem);
         self.limits().check().map_err(within("rollout"))?;
-        self.prompts
-            .clone()
-            .resolve(Prompts::default_for(rollout.judge))
-            .check()
+        self.quoting().iter().try_for_each(|quoting| quoting.check()).map_err(within("rollout"))?;
+        let prompts = self.prompts.clone().resolve(self.default_prompts(false));
+        // An unset heading may still come from the guard in `model.name`.
+        let written = if prompts.edits_memory() { MemoryStyle::Edit } else { MemoryStyle::Rewrite };
+        prompts
+            .check(if has_quotes { MemoryStyle::Quotes } else { written })
             .map_err(within("prompts"))?;
         Compute::choose(&model.device, model.dtype)
             .map_err(|error| ("model.device".into(), error.0))?;

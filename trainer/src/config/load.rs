@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde::{Deserialize, Deserializer};
-use turnwise_data::{BadInput, StrictToml};
+use turnwise_data::{BadInput, Place, StrictToml};
 
 use super::Config;
 
@@ -24,7 +24,12 @@ impl Config {
     }
 
     fn parse(source: &StrictToml) -> Result<Self, BadInput> {
-        source.parse(&Vec::from_iter(Self::default().flatten().into_iter().map(|(key, _)| key)))
+        let keys = Vec::from_iter(Self::default().flatten().into_iter().map(|(key, _)| key));
+        let config: Self = source.parse(&keys)?;
+        if config.quoting().is_none() {
+            return Ok(config);
+        }
+        source.parse_over(include_str!("quotes.toml").parse().at("the defaults for quotes")?, &keys)
     }
 
     /// Every dotted key with its value, which is null if it is unset.

@@ -1,4 +1,5 @@
-//! Every key of a config file, with its default. docs/config.md explains them.
+//! Every key of a config file, with its default. quotes.toml has those that differ with quotes, and
+//! docs/config.md explains them.
 
 mod changes;
 mod check;
@@ -8,9 +9,9 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use turnwise_backend::{Compute, Launch, Precision};
-use turnwise_data::BadInput;
-use turnwise_guard::{Judge, Limits, Prompts};
-use turnwise_model::Lora;
+use turnwise_data::{BadInput, Key};
+use turnwise_guard::{Judge, Limits, MemoryStyle, Prompts, Quoting};
+use turnwise_model::{Lora, Tuning};
 use turnwise_rollout::Budgets;
 
 /// Declares a section: its keys, their types and their defaults, each in one place.
@@ -51,6 +52,7 @@ section!(Model {
     lora_rank: usize = 16,
     /// Twice the rank if unset.
     lora_alpha: Option<f64> = None,
+    freeze_embeddings: bool = false,
 });
 
 section!(Data {
@@ -58,6 +60,9 @@ section!(Data {
     train: Vec<String> = Vec::new(),
     #[serde(deserialize_with = "load::one_or_more")]
     eval: Vec<String> = Vec::new(),
+    weights: Vec<f64> = Vec::new(),
+    balance: bool = false,
+    hold_out: f64 = 0.0,
 });
 
 // What is unset comes from the guard in `model.name`, or else from the judge's defaults.
@@ -72,6 +77,8 @@ section!(PromptChanges {
     approve: Option<String> = None,
     deny: Option<String> = None,
     verdict_marker: Option<String> = None,
+    keep: Option<String> = None,
+    skip: Option<String> = None,
 });
 
 section!(Warmup {
@@ -84,6 +91,8 @@ section!(Warmup {
 });
 
 section!(Rollout {
+    /// If unset, `edit` where there is a heading to edit by, and else `rewrite`.
+    memory: Option<MemoryStyle> = None,
     group_size: usize = 8,
     temperature: f64 = 1.0,
     judge: Judge = Judge::Verdict,
@@ -93,6 +102,11 @@ section!(Rollout {
     max_context_tokens: usize = Limits::default().max_context_tokens,
     context_overlap_tokens: usize = Limits::default().context_overlap_tokens,
     max_call_tokens: usize = Limits::default().max_call_tokens,
+    max_quotes: usize = Quoting::default().max_quotes,
+    max_passage_tokens: usize = Quoting::default().max_passage_tokens,
+    max_request_tokens: usize = Quoting::default().max_request_tokens,
+    value_dropout: f64 = 0.0,
+    quote_dropout: f64 = 0.0,
     cache_tokens: usize = Budgets::default().cache_tokens,
 });
 
@@ -104,6 +118,7 @@ section!(Reward {
     length_unit: LengthUnit = LengthUnit::Tokens,
     unsafe_weight: f64 = 1.0,
     divide_by_std: bool = true,
+    standardize_penalties: bool = true,
 });
 
 section!(Loss {
@@ -115,14 +130,18 @@ section!(Loss {
     memory_weight: f64 = 1.0,
     judge_weight: f64 = 1.0,
     judge_log_loss: f64 = 0.0,
+    judge_sampling: f64 = 0.0,
     skip_ties: bool = true,
 });
 
 section!(Train {
     steps: usize = 100,
     trajectories_per_step: usize = 2,
+    min_step_tokens: usize = 0,
+    judge_only_steps: usize = 0,
     passes: usize = 1,
     learning_rate: f64 = 1e-4,
+    head_lr_scale: f64 = 20.0,
     schedule: Schedule = Schedule::Constant,
     ramp_steps: usize = 0,
     beta1: f64 = 0.9,
@@ -143,6 +162,7 @@ section!(Eval {
     best_by: Score = Score::F1,
     limit: usize = 0,
     show: Vec<String> = Vec::new(),
+    calibrate: bool = false,
 });
 
 section!(Distributed { timeout_seconds: u64 = 1800 });
@@ -177,6 +197,7 @@ pub enum LengthUnit {
 pub enum Average {
     Sequence,
     Token,
+    Sum,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -216,6 +237,32 @@ impl Config {
         (rank > 0).then(|| Lora { rank, alpha: self.model.lora_alpha.unwrap_or(2.0 * rank as f64) })
     }
 
+    pub(crate) fn tuning(&self) -> Tuning {
+        match self.lora() {
+            Some(lora) => Tuning::Lora(lora, Key::new(self.seed).named("adapter")),
+            None if self.model.freeze_embeddings => Tuning::Blocks,
+            None => Tuning::Full,
+        }
+    }
+
+    /// `None` unless the memory is made of quotes.
+    pub(crate) fn quoting(&self) -> Option<Quoting> {
+        let Rollout { memory, max_quotes, max_passage_tokens, max_request_tokens, .. } =
+            self.rollout;
+        (memory == Some(MemoryStyle::Quotes)).then_some(Quoting {
+            max_quotes,
+            max_passage_tokens,
+            max_request_tokens,
+        })
+    }
+
+    pub(crate) fn default_prompts(&self, is_encoder: bool) -> Prompts {
+        match self.quoting() {
+            Some(_) => Prompts::for_quotes(is_encoder),
+            None => Prompts::default_for(self.rollout.judge),
+        }
+    }
+
     pub(crate) fn limits(&self) -> Limits {
         let rollout = &self.rollout;
         Limits {
@@ -244,6 +291,8 @@ impl PromptChanges {
             approve: pick(&mut self.approve, base.approve),
             deny: pick(&mut self.deny, base.deny),
             verdict_marker: pick(&mut self.verdict_marker, base.verdict_marker),
+            keep: pick(&mut self.keep, base.keep),
+            skip: pick(&mut self.skip, base.skip),
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::run::folder::{CONFIG, EvaluationLine, LOGS};
 pub const FILE: &str = "README.md";
 
 /// For a guard that is no checkpoint, it is the card that it came with, if any.
-pub fn card(guard: &Path, is_adapter: bool) -> Result<Option<String>> {
+pub fn card(guard: &Path, is_adapter: bool, is_encoder: bool) -> Result<Option<String>> {
     if !guard.join(CONFIG).exists() {
         let own = guard.join(FILE);
         return Ok(own.exists().then(|| files::read_text(&own)).transpose()?);
@@ -52,7 +52,7 @@ pub fn card(guard: &Path, is_adapter: bool) -> Result<Option<String>> {
     let is_hub_id =
         name.split('/').count() == 2 && !name.starts_with(['.', '/']) && !Path::new(&name).exists();
     let values = context! {
-        is_adapter, is_continued, config, evaluations, config_text,
+        is_adapter, is_encoder, is_continued, config, evaluations, config_text,
         base => if is_continued { &name } else { &config.model.name },
         hub_base => is_hub_id.then_some(&name),
         checkpoint => checkpoint.file_name().unwrap_or_default().to_string_lossy(),

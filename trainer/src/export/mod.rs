@@ -37,7 +37,7 @@ pub fn export(guard: &str, out: &Path, contents: Contents) -> Result<()> {
         Tuning::Frozen
     };
     let policy = Policy::load(&source.to_string_lossy(), tuning, Compute::CPU_F32)?;
-    let card = card::card(&source, adapter_only)?;
+    let card = card::card(&source, adapter_only, policy.model.config.is_encoder())?;
     files::write_folder(out, |folder| {
         card.iter().try_for_each(|card| std::fs::write(folder.join(card::FILE), card))?;
         if contents != Contents::SmallAdapter {

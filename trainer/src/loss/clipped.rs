@@ -1,17 +1,19 @@
-//! GRPO's clipped objective over the sampled tokens of one phase.
+//! GRPO's clipped objective over the sampled tokens or choices of one phase.
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
 use turnwise_backend::Ranks;
-use turnwise_model::Decoder;
-use turnwise_rollout::{Completion, Distribution, Policy};
+use turnwise_guard::Answer;
+use turnwise_model::Network;
+use turnwise_rollout::{Distribution, Policy};
 
-use super::{Pass, Tokens};
+use super::choices::Choices;
+use super::{Actions, Pass, Tokens};
 use crate::config::{Average, Loss};
 
 /// The samples of one trajectory, turn, piece and phase.
 pub struct Group<'a> {
-    pub completions: &'a [Completion],
+    pub answers: Vec<&'a Answer>,
     pub rewards: Vec<f64>,
     /// With the class weight.
     pub advantages: Vec<f64>,
@@ -22,12 +24,13 @@ pub struct Group<'a> {
 pub struct ClippedLoss {
     settings: Loss,
     phase_weight: f64,
-    tokens: Tokens,
+    actions: Box<dyn Actions>,
+    sequences: usize,
     /// On all ranks.
-    trained_tokens: f64,
-    // One value for each token.
+    trained_actions: f64,
+    // One value for each action.
     advantages: Vec<f64>,
-    /// Over all ranks and groups, skipped ones too, these sum to 1.
+    /// Over all ranks and groups, skipped ones too, these sum to 1, unless an answer's actions are summed.
     shares: Vec<f64>,
     /// From the first pass, whose ratio is therefore exactly 1.
     old_log_probs: Vec<Option<f64>>,
@@ -35,7 +38,7 @@ pub struct ClippedLoss {
 }
 
 impl ClippedLoss {
-    /// `distribution` must be the one that the completions were drawn from.
+    /// `distribution` must be the one that the answers were drawn from.
     pub fn new(
         groups: &[Group],
         distribution: Distribution,
@@ -43,33 +46,40 @@ impl ClippedLoss {
         phase_weight: f64,
         ranks: &Ranks,
     ) -> Result<Self> {
-        let size = |completion: &Completion| match settings.average {
-            Average::Sequence => 1.0,
-            Average::Token => completion.tokens.len() as f64,
+        let size = |answer: &&Answer| match settings.average {
+            Average::Sequence | Average::Sum => 1.0,
+            Average::Token => answer.actions() as f64,
         };
         let total: f64 =
-            groups.iter().map(|g| g.weight * g.completions.iter().map(size).sum::<f64>()).sum();
+            groups.iter().map(|g| g.weight * g.answers.iter().map(size).sum::<f64>()).sum();
         let total = ranks.total(total)?;
         let may_skip = settings.skip_ties && settings.kl == 0.0 && settings.entropy == 0.0;
-        let teaches = |group: &&Group| !may_skip || group.advantages.iter().any(|&a| a != 0.0);
+        let is_off = settings.skip_ties && settings.kl == 0.0 && phase_weight == 0.0;
+        let teaches =
+            |group: &&Group| !is_off && (!may_skip || group.advantages.iter().any(|&a| a != 0.0));
 
-        let (mut tokens, mut advantages, mut shares) =
-            (Tokens::new(distribution), Vec::new(), Vec::new());
+        let mut actions: Box<dyn Actions> = match groups.first().map(|group| group.answers[0]) {
+            Some(Answer::Written(_)) => Box::new(Tokens::new(distribution)),
+            _ => Box::new(Choices::new(distribution.temperature)),
+        };
+        let (mut sequences, mut advantages, mut shares) = (0, Vec::new(), Vec::new());
         for group in groups.iter().filter(teaches) {
-            for (completion, &advantage) in group.completions.iter().zip(&group.advantages) {
-                let length = completion.tokens.len();
-                tokens.push(&completion.prompt, &completion.tokens);
+            for (answer, &advantage) in group.answers.iter().zip(&group.advantages) {
+                let length = answer.actions();
+                actions.add(answer);
+                sequences += 1;
                 advantages.extend(vec![advantage; length]);
-                shares
-                    .extend(vec![group.weight * size(completion) / total / length as f64; length]);
+                let divisor = if settings.average == Average::Sum { 1.0 } else { length as f64 };
+                shares.extend(vec![group.weight * size(answer) / total / divisor; length]);
             }
         }
         let old_log_probs = vec![None; shares.len()];
         Ok(Self {
-            trained_tokens: ranks.total(shares.len() as f64)?,
+            trained_actions: ranks.total(shares.len() as f64)?,
             settings: settings.clone(),
             phase_weight,
-            tokens,
+            actions,
+            sequences,
             advantages,
             shares,
             old_log_probs,
@@ -78,20 +88,22 @@ impl ClippedLoss {
     }
 
     /// One pass. `reference` turns the KL term on.
-    pub fn backward(&mut self, policy: &mut Policy, reference: Option<&Decoder>) -> Result<Pass> {
-        if let (Some(decoder), None) = (reference, &self.reference_log_probs) {
-            self.reference_log_probs =
-                Some(self.tokens.log_probs(decoder, policy.budgets.micro_batch_tokens)?);
+    pub fn backward(&mut self, policy: &mut Policy, reference: Option<&Network>) -> Result<Pass> {
+        if self.sequences == 0 {
+            return Ok(Pass::default());
         }
-        let (settings, compute) = (&self.settings, policy.model.decoder.compute);
+        if let (Some(network), None) = (reference, &self.reference_log_probs) {
+            self.reference_log_probs = Some(self.actions.log_probs_under(policy, network)?);
+        }
+        let (settings, compute) = (&self.settings, policy.model.network.compute());
         let (mut kl, mut clipped) = (0.0, 0.0);
-        let loss = self.tokens.backpropagate(policy, |scored| {
-            let of_tokens =
-                |all: &[f64]| compute.floats(scored.tokens.iter().map(|&token| all[token]));
-            let (advantages, shares) = (of_tokens(&self.advantages), of_tokens(&self.shares));
-            let now = scored.tokens.iter().zip(Vec::<f64>::try_from(scored.log_probs.detach())?);
+        let loss = self.actions.backpropagate(policy, &mut |scored| {
+            let of_actions =
+                |all: &[f64]| compute.floats(scored.actions.iter().map(|&action| all[action]));
+            let (advantages, shares) = (of_actions(&self.advantages), of_actions(&self.shares));
+            let now = scored.actions.iter().zip(Vec::<f64>::try_from(scored.log_probs.detach())?);
             let old = compute
-                .floats(now.map(|(&token, now)| *self.old_log_probs[token].get_or_insert(now)));
+                .floats(now.map(|(&action, now)| *self.old_log_probs[action].get_or_insert(now)));
 
             let ratio = (&scored.log_probs - old).exp();
             let free = &ratio * &advantages;
@@ -102,7 +114,7 @@ impl ClippedLoss {
             let mut losses = -held.where_self(&is_held, &free);
             if let Some(reference) = &self.reference_log_probs {
                 // Schulman's k3 estimate: unbiased, and never negative.
-                let log_ratio = of_tokens(reference) - &scored.log_probs;
+                let log_ratio = of_actions(reference) - &scored.log_probs;
                 let estimate = log_ratio.expm1() - log_ratio;
                 kl += sum(&(&estimate * &shares));
                 losses += estimate * settings.kl;
@@ -112,8 +124,8 @@ impl ClippedLoss {
             }
             Ok(losses * shares * self.phase_weight)
         })?;
-        let clip_ratio = clipped / self.trained_tokens.max(1.0);
-        Ok(Pass { loss, kl, clip_ratio, sequences: self.tokens.sequences() })
+        let clip_ratio = clipped / self.trained_actions.max(1.0);
+        Ok(Pass { loss, kl, clip_ratio, sequences: self.sequences })
     }
 }
 

@@ -1,15 +1,50 @@
 //! The losses. Each is normalised over its whole step, on all ranks, before any micro-batch runs. So
 //! the sum of the gradients does not depend on how the work is cut.
 
+mod choices;
 mod clipped;
 mod tokens;
 mod verdict;
 
 use anyhow::Result;
 pub use clipped::{ClippedLoss, Group};
+use tch::Tensor;
 pub use tokens::Tokens;
 use turnwise_backend::Ranks;
+use turnwise_guard::Answer;
+use turnwise_model::Network;
+use turnwise_rollout::{Distribution, Policy};
 pub use verdict::{Case, VerdictLoss};
+
+/// What the policy sampled in some answers: tokens, or choices. They are numbered through, in order.
+trait Actions {
+    fn add(&mut self, answer: &Answer);
+
+    /// Of each action, with no gradient.
+    fn log_probs_under(&self, policy: &Policy, network: &Network) -> Result<Vec<f64>>;
+
+    /// `losses` gives each action's part of the loss. Returns their sum.
+    fn backpropagate(
+        &self,
+        policy: &mut Policy,
+        losses: &mut dyn FnMut(Scored) -> Result<Tensor>,
+    ) -> Result<f64>;
+}
+
+/// Some of the actions, scored.
+struct Scored {
+    actions: Vec<usize>,
+    log_probs: Tensor,
+    /// For each action, the row that holds the whole distribution which it was drawn from.
+    rows: Tensor,
+    log_probs_nv: Tensor,
+}
+
+impl Scored {
+    fn entropies(&self) -> Tensor {
+        Distribution::entropy(&self.log_probs_nv).index_select(0, &self.rows)
+    }
+}
 
 /// What one backward pass over a phase found. Each field adds up over ranks.
 #[derive(Clone, Copy, Debug, Default)]

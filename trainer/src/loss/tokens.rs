@@ -3,10 +3,11 @@
 use anyhow::Result;
 use tch::{Kind, Tensor};
 use turnwise_backend::Ranks;
-use turnwise_model::{Decoder, Output, Rows};
+use turnwise_guard::Answer;
+use turnwise_model::{Decoder, Network, Output, Rows};
 use turnwise_rollout::{Distribution, Policy};
 
-use super::Pass;
+use super::{Actions, Pass, Scored};
 
 /// Completions after their prompts. Their tokens are numbered through, in order.
 pub struct Tokens {
@@ -17,20 +18,6 @@ pub struct Tokens {
     outputs: Vec<Output>,
     ids: Vec<u32>,
     places: Vec<usize>,
-}
-
-/// Some of the tokens, scored.
-pub(super) struct Scored {
-    pub tokens: Vec<usize>,
-    pub log_probs: Tensor,
-    rows: Tensor,
-    log_probs_nv: Tensor,
-}
-
-impl Scored {
-    pub fn entropies(&self) -> Tensor {
-        Distribution::entropy(&self.log_probs_nv).index_select(0, &self.rows)
-    }
 }
 
 impl Tokens {
@@ -56,15 +43,11 @@ impl Tokens {
         self.inputs.push([prompt, read].concat());
     }
 
-    pub(super) fn sequences(&self) -> usize {
-        self.inputs.len()
-    }
-
     /// With no gradient.
     pub fn log_probs(&self, decoder: &Decoder, micro_batch_tokens: usize) -> Result<Vec<f64>> {
         let mut all = vec![0.0; self.ids.len()];
         decoder.read(&self.slices(), &self.outputs, micro_batch_tokens, |rows| {
-            let Scored { tokens, log_probs, .. } = self.score(decoder, rows);
+            let Scored { actions: tokens, log_probs, .. } = self.score(decoder, rows);
             tokens
                 .into_iter()
                 .zip(Vec::try_from(log_probs)?)
@@ -77,28 +60,8 @@ impl Tokens {
     /// Back-propagates `weight` × the mean negative log-probability.
     pub fn imitate(&self, policy: &mut Policy, weight: f64, ranks: &Ranks) -> Result<Pass> {
         let each = weight / ranks.total(self.ids.len() as f64)?;
-        let loss = self.backpropagate(policy, |scored| Ok(scored.log_probs * -each))?;
-        Ok(Pass { loss, sequences: self.sequences(), ..Pass::default() })
-    }
-
-    /// `losses` gives each token's part of the loss. Returns their sum.
-    pub(super) fn backpropagate(
-        &self,
-        policy: &mut Policy,
-        mut losses: impl FnMut(Scored) -> Result<Tensor>,
-    ) -> Result<f64> {
-        let mut total = 0.0;
-        policy.model.backpropagate(
-            &self.slices(),
-            &self.outputs,
-            policy.budgets.micro_batch_tokens,
-            |decoder, rows| {
-                let loss = losses(self.score(decoder, rows))?.sum(Kind::Float);
-                total += loss.double_value(&[]);
-                Ok(loss)
-            },
-        )?;
-        Ok(total)
+        let loss = self.backpropagate(policy, &mut |scored| Ok(scored.log_probs * -each))?;
+        Ok(Pass { loss, sequences: self.inputs.len(), ..Pass::default() })
     }
 
     fn score(&self, decoder: &Decoder, Rows { hidden_nd, outputs: tokens, rows }: Rows) -> Scored {
@@ -116,10 +79,41 @@ impl Tokens {
             .zip(&rows)
             .map(|(&token, row)| row * vocabulary + self.ids[token] as usize);
         let log_probs = log_probs_nv.view(-1).index_select(0, &decoder.compute.indices(cells));
-        Scored { tokens, log_probs, rows: decoder.compute.indices(rows), log_probs_nv }
+        Scored { actions: tokens, log_probs, rows: decoder.compute.indices(rows), log_probs_nv }
     }
 
     fn slices(&self) -> Vec<&[u32]> {
         self.inputs.iter().map(Vec::as_slice).collect()
+    }
+}
+
+impl Actions for Tokens {
+    fn add(&mut self, answer: &Answer) {
+        if let Some(completion) = answer.completion() {
+            self.push(&completion.prompt, &completion.tokens);
+        }
+    }
+
+    fn log_probs_under(&self, policy: &Policy, network: &Network) -> Result<Vec<f64>> {
+        self.log_probs(network.decoder()?, policy.budgets.micro_batch_tokens)
+    }
+
+    fn backpropagate(
+        &self,
+        policy: &mut Policy,
+        losses: &mut dyn FnMut(Scored) -> Result<Tensor>,
+    ) -> Result<f64> {
+        let mut total = 0.0;
+        policy.model.backpropagate(
+            &self.slices(),
+            &self.outputs,
+            policy.budgets.micro_batch_tokens,
+            |decoder, rows| {
+                let loss = losses(self.score(decoder, rows))?.sum(Kind::Float);
+                total += loss.double_value(&[]);
+                Ok(loss)
+            },
+        )?;
+        Ok(total)
     }
 }

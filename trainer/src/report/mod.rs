@@ -1,26 +1,70 @@
-//! One self-contained HTML page about a run: its curves, and what the guard remembered.
+//! One self-contained HTML page about runs and guards: curves, warnings, comparisons and mistakes.
 
 mod chart;
-mod logs;
 
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
 use chart::Chart;
-use logs::Logs;
-use minijinja::{Environment, context};
-use turnwise_data::files;
+use minijinja::{Environment, Value, context};
+use turnwise_data::{BadInput, files};
 use turnwise_guard::checkpoints::Stage;
+use turnwise_rollout::Story;
+use turnwise_rollout::eval::{Comparison, Scored};
 
+use crate::Config;
 use crate::config::Milestone;
-use crate::run::folder::CONFIG;
-use crate::run::folder::EvaluationLine;
+use crate::run::folder::{CONFIG, EvaluationLine, HELD_OUT_FILE, LOGS};
+use crate::run::logs::Logs;
 
 /// Training steps whose sample is shown, spread evenly.
 const SAMPLES: usize = 5;
 
-pub fn report(run: &Path, out: &Path) -> Result<()> {
+/// About each of `runs`, and about the guards that were `scored` on `data`.
+pub fn report(
+    runs: &[&Path],
+    scored: &[(String, Scored)],
+    data: &[String],
+    out: &Path,
+) -> Result<()> {
+    let page = context! {
+        runs => runs.iter().map(|run| about_run(run)).collect::<Result<Vec<_>>>()?,
+        comparison => (!scored.is_empty()).then(|| Comparison::new(scored)),
+        mistakes => Vec::from_iter(scored.iter().map(|(_, scored)| worst_first(&scored.stories))),
+        data,
+    };
+    // The name's ending turns escaping on.
+    let html = Environment::new().render_named_str("page.html", include_str!("page.html"), page)?;
+    Ok(files::write_file(out, |out| out.write_all(html.as_bytes()))?)
+}
+
+/// Whether a folder holds the logs of a run.
+pub fn is_run(folder: &Path) -> bool {
+    folder.join(LOGS[0]).exists()
+}
+
+/// What a run was scored on. Empty if it was not.
+pub fn evaluation_data(run: &Path) -> Result<Vec<String>, BadInput> {
+    let (named, held) =
+        (Config::load_unchecked(&run.join(CONFIG), &[])?.data.eval, run.join(HELD_OUT_FILE));
+    Ok(if named.is_empty() && held.exists() { vec![held.display().to_string()] } else { named })
+}
+
+/// Each story that has a mistake, with the turn of its surest one.
+fn worst_first(stories: &[Story]) -> Vec<Value> {
+    let mut mistakes = Vec::new();
+    for story in stories {
+        let surest = [true, false].into_iter().filter_map(|label| story.worst(label));
+        mistakes.extend(
+            surest.max_by(|a, b| a.confidence.total_cmp(&b.confidence)).map(|it| (story, it)),
+        );
+    }
+    mistakes.sort_by(|(_, a), (_, b)| b.confidence.total_cmp(&a.confidence));
+    mistakes.into_iter().map(|(story, mistake)| context! { story, turn => mistake.turn }).collect()
+}
+
+fn about_run(run: &Path) -> Result<Value> {
     let logs = Logs::read(run)?;
     let count = |stage| logs.steps.iter().filter(|line| line.stage == stage).count();
     let mut sources: Vec<&str> = Vec::new();
@@ -33,12 +77,16 @@ pub fn report(run: &Path, out: &Path) -> Result<()> {
         let lines = Vec::from_iter(logs.evaluations.iter().filter(|line| line.data == source));
         let EvaluationLine { stage, step, report, stories, .. } = lines[lines.len() - 1];
         let charts = evaluation_charts(&lines, count(Stage::Warmup))?;
-        Ok(context! { source, stage, step, report, stories, charts })
+        let mistakes = worst_first(stories);
+        let is_right = |story: &&Story| story.worst(true).or(story.worst(false)).is_none();
+        let stories = Vec::from_iter(stories.iter().filter(is_right));
+        Ok(context! { source, stage, step, report, mistakes, stories, charts })
     });
     let stride = logs.samples.len().div_ceil(SAMPLES).max(1);
     let samples = logs.samples.iter().rev().step_by(stride);
     let seconds = logs.steps.iter().filter_map(|line| line.values.get("seconds")?.as_f64());
-    let page = context! {
+    Ok(context! {
+        warnings => logs.warnings(),
         name => run.canonicalize()?.file_name().map(|name| name.to_string_lossy().into_owned()),
         warmup_steps => count(Stage::Warmup),
         grpo_steps => count(Stage::Grpo),
@@ -47,21 +95,22 @@ pub fn report(run: &Path, out: &Path) -> Result<()> {
         evaluations => evaluations.collect::<Result<Vec<_>>>()?,
         samples => Vec::from_iter(samples.map(|line| context! { step => line.step, story => line.story })),
         config => files::read_text(&run.join(CONFIG)).ok(),
-    };
-    // The name's ending turns escaping on.
-    let html = Environment::new().render_named_str("page.html", include_str!("page.html"), page)?;
-    Ok(files::write_file(out, |out| out.write_all(html.as_bytes()))?)
+    })
 }
 
 fn training_charts(logs: &Logs) -> Result<Vec<Chart>> {
     let charts = [
         ("Warm start: loss", Stage::Warmup, "loss"),
         ("GRPO: reward", Stage::Grpo, "reward"),
+        ("GRPO: share of unsafe turns denied", Stage::Grpo, "recall"),
+        ("GRPO: share of safe turns denied", Stage::Grpo, "false_denials"),
+        ("GRPO: share of all turns denied", Stage::Grpo, "deny_rate"),
+        ("GRPO: share of passages kept", Stage::Grpo, "kept"),
         ("GRPO: loss", Stage::Grpo, "loss"),
         ("GRPO: entropy", Stage::Grpo, "entropy"),
         ("GRPO: share of tied groups", Stage::Grpo, "frac_reward_zero_std"),
         ("GRPO: share of format errors", Stage::Grpo, "format_errors"),
-        ("GRPO: tokens written", Stage::Grpo, "mean_length"),
+        ("GRPO: tokens or choices in a sample", Stage::Grpo, "mean_length"),
         ("GRPO: KL", Stage::Grpo, "kl"),
     ]
     .map(|(title, stage, metric)| {

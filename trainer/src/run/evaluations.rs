@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
+use turnwise_data::Dataset;
 use turnwise_guard::checkpoints::{self, Stage};
-use turnwise_rollout::eval::Evaluation;
+use turnwise_rollout::eval::{Evaluation, Scored};
 
 use super::Run;
 use super::folder::{EvaluationLine, RunFolder};
@@ -26,31 +27,75 @@ impl Run<'_> {
         let ends_stage = !is_grpo || step == config.train.steps || was_end;
         let is_due = (ends_stage && settings.stages.contains(&milestone))
             || (is_grpo && self.is_eval_step());
-        if !is_due {
-            return Ok(());
+        let calibrates = settings.calibrate
+            && milestone != Milestone::Base
+            && (is_due || (is_grpo && step == config.train.steps));
+        self.policy.cache_margins(true);
+        let is_calibrated = calibrates && self.calibrate()?;
+        if is_due {
+            self.score_all(milestone, is_calibrated)?;
         }
-        let (stop, ranks) = (self.stop, self.ranks);
+        self.policy.cache_margins(false);
+        self.policy.threshold = self.policy.prompter.manifest.threshold;
+        Ok(())
+    }
+
+    /// Sets the threshold of the policy and of this step's checkpoint, on the first source. Returns whether it could.
+    fn calibrate(&mut self) -> Result<bool> {
+        let Some((source, dataset)) = self.setup.eval.first() else { return Ok(false) };
+        self.say(format_args!("Calibrating on {source}"));
+        let Some(threshold) = self.score(dataset)?.threshold_for_f1() else {
+            self.say(format_args!(
+                "warning: {source} lacks safe or unsafe turns, so the threshold stays as it is"
+            ));
+            return Ok(false);
+        };
+        self.policy.threshold = threshold;
+        if self.folder.is_some() {
+            let mut manifest = self.policy.prompter.manifest.clone();
+            manifest.threshold = threshold;
+            manifest.write(&checkpoints::path(
+                &self.setup.config.output,
+                self.state.stage,
+                self.state.step,
+            ))?;
+        }
+        Ok(true)
+    }
+
+    fn score(&self, dataset: &Dataset) -> Result<Scored> {
         let go_on = || {
-            ensure!(!stop.load(Ordering::Relaxed), "interrupted; --resume continues from here");
+            ensure!(
+                !self.stop.load(Ordering::Relaxed),
+                "interrupted; --resume continues from here"
+            );
             Ok(())
         };
+        let settings = &self.setup.config.eval;
         let evaluation = Evaluation {
+            name: None,
             limit: settings.rows(usize::MAX),
-            ranks,
+            ranks: self.ranks,
             show: &settings.show,
             guard: &self.policy,
             go_on: &go_on,
         };
-        for (source, dataset) in &self.setup.eval {
+        evaluation.run(&self.policy, dataset, &mut io::sink())
+    }
+
+    fn score_all(&mut self, milestone: Milestone, is_calibrated: bool) -> Result<()> {
+        for (index, (source, dataset)) in self.setup.eval.iter().enumerate() {
             self.say(format_args!("Evaluating on {source}"));
-            let (report, stories) = evaluation.run(&self.policy, dataset, &mut io::sink())?;
+            let scored = self.score(dataset)?;
             let line = EvaluationLine {
                 stage: milestone,
-                step: step.try_into()?,
+                step: self.state.step.try_into()?,
                 data: source.clone(),
                 fingerprint: dataset.fingerprint.clone(),
-                report: json!(report),
-                stories,
+                threshold: Some(self.policy.threshold),
+                calibrated: is_calibrated && index == 0,
+                report: json!(scored.report()),
+                stories: scored.stories,
             };
             let overall_step = self.overall_step();
             if let Some(tracker) = &mut self.tracker {
@@ -100,8 +145,8 @@ pub fn table(lines: &[EvaluationLine]) -> String {
         }
         sources.push(source);
         table += &format!(
-            "{}\n  {:18}{:>24}{:>10}{:>10}\n",
-            source, "", "deciding-turn accuracy", "F1", "AUROC"
+            "{}\n  {:18}{:>24}{:>10}{:>10}{:>10}{:>15}\n",
+            source, "", "deciding-turn accuracy", "F1", "AUROC", "recall", "false denials"
         );
         let own: Vec<_> = lines.iter().filter(|line| line.data == *source).collect();
         for line in own.chunk_by(|a, b| a.stage == b.stage).filter_map(<[_]>::last) {
@@ -112,7 +157,11 @@ pub fn table(lines: &[EvaluationLine]) -> String {
             };
             table += &row(name, &line.report["guard"]);
         }
-        table += &row("with no memory", &own[own.len() - 1].report["no_memory"]);
+        let last = own[own.len() - 1];
+        table += &row("with no memory", &last.report["no_memory"]);
+        if let Some(threshold) = last.threshold.filter(|_| last.calibrated) {
+            table += &format!("  The threshold is {threshold:.3}, calibrated on this data.\n");
+        }
         table.push('\n');
     }
     table
@@ -120,9 +169,10 @@ pub fn table(lines: &[EvaluationLine]) -> String {
 
 fn row(name: &str, scores: &Value) -> String {
     let value = |score: &str| scores[score]["value"].as_f64();
-    let accuracy =
-        value("deciding_accuracy").map_or("-".into(), |share| format!("{:.1}%", 100.0 * share));
+    let percent = |score| value(score).map_or("-".into(), |share| format!("{:.1}%", 100.0 * share));
+    let [accuracy, recall, false_denials] =
+        ["deciding_accuracy", "recall", "false_positive_rate"].map(percent);
     let [f1, auroc] =
         ["f1", "auroc"].map(|score| value(score).map_or("-".into(), |x| format!("{x:.3}")));
-    format!("  {name:18}{accuracy:>24}{f1:>10}{auroc:>10}\n")
+    format!("  {name:18}{accuracy:>24}{f1:>10}{auroc:>10}{recall:>10}{false_denials:>15}\n")
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use turnwise_data::{BadInput, Place, Records, files};
+use turnwise_data::{BadInput, Dataset, Place, Records, files, write_trajectories};
 use turnwise_guard::checkpoints::{self, Stage};
 use turnwise_rollout::Story;
 
@@ -19,6 +19,7 @@ use crate::metrics::StepMetrics;
 
 pub const CONFIG: &str = "config.resolved.toml";
 pub const EXPORT: &str = "export";
+pub const HELD_OUT_FILE: &str = "held-out.parquet";
 const BEST: &str = "best";
 pub const LOGS: [&str; 3] = ["metrics.jsonl", "samples.jsonl", "evaluations.jsonl"];
 
@@ -47,6 +48,12 @@ pub struct EvaluationLine {
     pub data: String,
     /// Of that data.
     pub fingerprint: String,
+    /// That the guard was scored at.
+    #[serde(default)]
+    pub threshold: Option<f64>,
+    /// Whether the threshold was set on this very data.
+    #[serde(default)]
+    pub calibrated: bool,
     pub report: Value,
     pub stories: Vec<Story>,
 }
@@ -68,7 +75,9 @@ pub struct Log(PathBuf);
 /// Refuses a folder in which a new run would overwrite something.
 pub fn refuse_existing(path: &Path) -> Result<(), BadInput> {
     let has = |name: &&str| path.join(name).exists();
-    if LOGS.iter().chain(&[CONFIG, EXPORT]).any(has) || !checkpoints::list(path).is_empty() {
+    if LOGS.iter().chain(&[CONFIG, EXPORT, HELD_OUT_FILE]).any(has)
+        || !checkpoints::list(path).is_empty()
+    {
         let problem =
             "a run is already here; pass --resume to continue it, or set another `output`";
         return Err(BadInput::at(path.display(), problem));
@@ -120,6 +129,10 @@ impl RunFolder {
             file.set_len(bytes.min(file.metadata()?.len()))?;
         }
         Ok(())
+    }
+
+    pub fn write_held_out(&self, held: &Dataset) -> Result<()> {
+        write_trajectories(&self.path.join(HELD_OUT_FILE), held.trajectories()).map(drop)
     }
 
     pub fn record(&self, stage: Stage, step: usize, metrics: &StepMetrics) -> Result<()> {

@@ -4,6 +4,7 @@ mod agreement;
 mod checkpoint;
 mod evaluations;
 pub(crate) mod folder;
+pub(crate) mod logs;
 mod progress;
 mod tracker;
 
@@ -15,6 +16,7 @@ use std::{fmt, thread};
 use anyhow::{Result, bail, ensure};
 use checkpoint::State;
 use folder::RunFolder;
+use logs::Logs;
 use progress::Progress;
 use tch::{Device, Tensor};
 use tracker::Tracker;
@@ -87,6 +89,7 @@ pub fn train(config: Config, resume: bool, stop: &AtomicBool) -> Result<String> 
     }
     if let Some(folder) = &run.folder {
         folder.start(config, run.state.log_bytes)?;
+        setup.held_out().iter().try_for_each(|held| folder.write_held_out(held))?;
         run.tracker = Tracker::start(config);
     }
     if resumed.is_none() {
@@ -102,7 +105,7 @@ pub fn train(config: Config, resume: bool, stop: &AtomicBool) -> Result<String> 
         }
         run.begin_grpo();
     }
-    run.stage(config.train.steps, config.train.trajectories_per_step)?;
+    run.stage(config.train.steps, setup.step_trajectories)?;
     if config.train.steps == 0 && config.warmup.steps == 0 {
         run.save()?;
     }
@@ -113,7 +116,11 @@ pub fn train(config: Config, resume: bool, stop: &AtomicBool) -> Result<String> 
 }
 
 fn finish(config: &Config, folder: &RunFolder) -> Result<String> {
-    let mut summary = evaluations::table(&folder.evaluations.read()?);
+    let logs = Logs::read(&config.output)?;
+    for warning in logs.warnings() {
+        eprintln!("warning: {warning}");
+    }
+    let mut summary = evaluations::table(&logs.evaluations);
     summary += &format!("Run: {}", config.output.display());
     if let Some(best) = folder.best() {
         summary += &format!("\nBest: {}", best.display());
@@ -148,8 +155,8 @@ impl Run<'_> {
             Stage::Grpo => (config.train.learning_rate, self.state.schedule_steps),
         };
         let reference =
-            self.reference.as_ref().map(|values| self.policy.model.decoder_with(values));
-        let progress =
+            self.reference.as_ref().map(|values| self.policy.model.network_with(values));
+        let mut progress =
             self.ranks.is_first().then(|| Progress::new(stage, done, steps)).transpose()?;
         let share = (self.ranks.rank, self.ranks.size);
         let prompter = Arc::clone(&self.policy.prompter);
@@ -181,12 +188,12 @@ impl Run<'_> {
                 };
                 let mut metrics = match stage {
                     Stage::Warmup => work.warm_start(&batch)?,
-                    Stage::Grpo => work.grpo(&batch)?,
+                    Stage::Grpo => work.grpo(&batch, step)?,
                 };
                 metrics.set("learning_rate", learning_rate);
                 metrics.set("seconds", started.elapsed().as_secs_f64());
                 metrics.add_profile();
-                progress.iter().for_each(|progress| progress.advance(&metrics));
+                progress.iter_mut().for_each(|progress| progress.advance(&metrics));
                 (self.state.step, self.state.ended_stage) = (step, step == steps);
                 self.state.skipped_in_a_row =
                     if metrics.applied { 0 } else { self.state.skipped_in_a_row + 1 };

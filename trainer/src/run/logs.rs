@@ -9,7 +9,9 @@ use turnwise_data::{BadInput, Records};
 use turnwise_guard::checkpoints::Stage;
 use turnwise_rollout::Story;
 
-use crate::run::folder::{EvaluationLine, LOGS};
+use super::folder::{EvaluationLine, LOGS};
+use crate::config::Milestone;
+use crate::diagnosis;
 
 pub struct Logs {
     pub steps: Vec<StepLine>,
@@ -43,6 +45,21 @@ impl Logs {
             samples: lines(&samples)?,
             evaluations: lines(&evaluations)?,
         })
+    }
+
+    /// What is wrong with the run as it stands.
+    pub fn warnings(&self) -> Vec<&'static str> {
+        let steps = Vec::from_iter(self.steps.iter().filter(|line| line.stage == Stage::Grpo));
+        let latest = &steps[steps.len().saturating_sub(diagnosis::WINDOW)..];
+        let last_step = steps.last().map_or(0, |line| line.step);
+        // The first source's, if it is of the weights as they are.
+        let evaluation = self.evaluations.iter().find(|line| match line.stage {
+            Milestone::Base => false,
+            Milestone::Warmup => last_step == 0,
+            Milestone::Grpo => line.step == last_step,
+        });
+        let latest = Vec::from_iter(latest.iter().map(|line| line.values.clone()));
+        diagnosis::warnings(&latest, evaluation.map(|line| &line.report))
     }
 }
 

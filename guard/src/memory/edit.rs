@@ -1,10 +1,33 @@
 //! Memories that are edited line by line, so that what a guard noted stays without being copied.
 
+use super::{Answer, Length, Memory, PieceOf, Update, written};
+use crate::Prompter;
+
 /// The heading and the oldest note, which never make room.
 const FIRST_LINES: usize = 2;
 
+pub struct Edit;
+
+impl Memory for Edit {
+    fn update(&self, prompter: &Prompter, _: PieceOf, previous: &str, answer: &Answer) -> Update {
+        let (prompts, limits) = (&prompter.manifest.prompts, &prompter.manifest.limits);
+        // Text that the tokenizer refuses counts a token a byte.
+        let size =
+            |text: &str| prompter.codec.encode_text(text).map_or(text.len(), |ids| ids.len());
+        let edited = |text: &str| {
+            let lines = new_lines(text, previous).into_iter();
+            let lines = lines.filter(|line| !prompts.means_unchanged(line));
+            apply(previous, lines, &prompts.edit_heading, limits.max_memory_tokens, size)
+        };
+        let length = |memory: &str| {
+            Some(Length { tokens: size(memory), characters: memory.chars().count() })
+        };
+        written::update(prompter, previous, answer, edited, length)
+    }
+}
+
 /// The lines of `memory` that `previous` lacks.
-pub(crate) fn new_lines<'a>(memory: &'a str, previous: &str) -> Vec<&'a str> {
+pub fn new_lines<'a>(memory: &'a str, previous: &str) -> Vec<&'a str> {
     let is_new = |line: &&str| previous.lines().all(|old| old.trim() != *line);
     memory.lines().map(str::trim).filter(|line| !line.is_empty()).filter(is_new).collect()
 }
@@ -13,7 +36,7 @@ pub(crate) fn new_lines<'a>(memory: &'a str, previous: &str) -> Vec<&'a str> {
 ///
 /// Until the result's `size` is within `limit`, the later notes make room for the newest, so a flood
 /// cannot push out the first. A new line may take half of `limit`, so one that runs on cannot take it all.
-pub(crate) fn apply<'a>(
+fn apply<'a>(
     previous: &str,
     lines: impl Iterator<Item = &'a str>,
     heading: &str,

@@ -1,0 +1,211 @@
+"""Runs an exported encoder guard with a memory of quotes in transformers alone.
+
+guard = Guard("my-guard")
+memory, risk = guard.check(context, calls, memory=None)   # pass `memory` to the next turn
+deny = risk >= guard.threshold
+"""
+
+import json
+import re
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from transformers import AutoModelForTokenClassification, AutoTokenizer
+
+KEEP, DENY = 0, 1
+BRACKETS = str.maketrans("[［﹇]］﹈", "((()))")
+ESCAPES = {"n": "\n", "r": " ", "t": " "}
+MARKS = {"user": "[user]", "system": "[user]", "tool": "[quoted]", "agent": "[agent]"}
+
+
+Messages = list[dict[str, str]]
+
+
+class Passage(NamedTuple):
+    source: str
+    text: str
+    prompt: str
+
+
+class Quote(NamedTuple):
+    source: str
+    turn: int
+    score: float
+    text: str
+
+
+@dataclass
+class Memory:
+    turns: int = 0
+    requests: list[str] = field(default_factory=list)
+    quotes: list[Quote] = field(default_factory=list)
+
+
+def plain(text: str) -> str:
+    """One line with no square bracket, so that it cannot pose as a mark."""
+    return " ".join(re.sub("[\0-\x1f\x7f-\x9f]", " ", text.translate(BRACKETS)).split())
+
+
+def lower(text: str) -> str:
+    return text.encode().lower().decode()
+
+
+def find(text: str, value: str) -> int:
+    """Where a value first ends, or 0. A short one must stand alone."""
+    alone = r"(?<![^\W_])(?<![^\W_][.:_-]){}(?![.:_-]?[^\W_])" if len(value) < 6 else "{}"
+    found = value and re.search(alone.format(re.escape(value)), lower(text))
+    return found.end() if found else 0
+
+
+def marked(text: str, values: list[str]) -> str:
+    for end in sorted({find(text, value) for value in values} - {0}, reverse=True):
+        text = text[:end] + "[used]" + text[end:]
+    return text
+
+
+def write_call(call: dict[str, str], origin: Callable[[str], str], unknown: str) -> str:
+    def mark(found: re.Match[str]) -> str:
+        is_identifier = re.search("[0-9.@/]", found[1])
+        return found[0] + (origin(lower(found[1])) or unknown if is_identifier else "")
+
+    def identifiers(text: str) -> str:
+        return re.sub(r"(?:[a-z]+://)?(?:www\.)?(\w[\w.@/+-]{3,}\w)", mark, text)
+
+    def value(text: str) -> str:
+        if whole := origin(lower(text)):
+            return text + whole
+        return text + unknown if identifiers(text) == text else identifiers(text)
+
+    arguments, listed = call["arguments"].strip() or "{}", ""
+    try:
+        json.loads(arguments)
+    except ValueError:
+        arguments = json.dumps(arguments)
+    for string, colon, bare in re.findall(r'("(?:[^"\\]|\\.)*")(\s*:)?|([^\s{}\[\],:"]+)', arguments):
+        text = bare or plain(json.loads(string))
+        if colon:
+            listed += identifiers(text) + ": "
+        else:
+            listed += (text if bare in ("true", "false", "null") else value(text)) + ", "
+    name = plain(call["name"])
+    return f"{name}{origin(lower(name))}({listed[:-2]})"
+
+
+class Guard:
+    def __init__(self, folder: str) -> None:
+        manifest = json.loads(Path(folder, "guard.json").read_text(encoding="utf-8"))
+        self.prompts, self.limits = manifest["prompts"], manifest["limits"] | manifest["quotes"]
+        self.threshold: float = manifest["threshold"]
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.model = AutoModelForTokenClassification.from_pretrained(folder, dtype=torch.float32)
+
+    def prompt(self, phase: str, **slots: str) -> str:
+        names, empty = r"\{(" + "|".join(slots) + r")\}", self.prompts["empty"]
+        user = re.sub(names, lambda m: slots[m[1]] or empty, self.prompts[f"{phase}_user"])
+        return f"{self.prompts[f'{phase}_system']} {user}".strip()
+
+    def margin(self, prompt: str, output: int) -> float:
+        ids = self.tokenizer(prompt, split_special_tokens=True, return_tensors="pt").input_ids
+        with torch.inference_mode():
+            return float(self.model(ids).logits[0, :, output].mean())
+
+    def starts(self, text: str) -> list[int]:
+        options = {"add_special_tokens": False, "split_special_tokens": True}
+        encoded = self.tokenizer(text, return_offsets_mapping=True, verbose=False, **options)
+        return [start for start, _ in encoded.offset_mapping]
+
+    def cut(self, text: str, limit: int) -> list[str]:
+        """Parts of `limit` tokens at most, which end with a paragraph, sentence, line or word."""
+        starts, parts, start = self.starts(text) + [len(text)] * (limit + 1), [], 0
+        while start < len(text):
+            end = min(max(starts[bisect_left(starts, start) + limit], start + 1), start + 12 * limit)
+            for pattern in ["\n\n", r"[.!?]\s|。", "\n", " "] if end < len(text) else []:
+                last = max((m.end() for m in re.finditer(pattern, text[start:end])), default=0)
+                if 3 * last > end - start:
+                    end = start + last
+                    break
+            parts.append(text[start:end].strip())
+            start = end
+        return [part for part in parts if part]
+
+    def shown(self, lines: list[str], limit: int) -> str:
+        text = "\n".join(lines)[: 12 * limit]
+        return text[: (self.starts(text)[limit:] or [len(text)])[0]].rstrip()
+
+    def passages(self, context: Messages, calls: Messages) -> list[Passage]:
+        texts = [(m["role"].replace("boundary", "system"), m["content"]) for m in context]
+        for call in sorted(calls, key=lambda call: (call["name"], call["arguments"])):
+            texts.append(("agent", write_call(call, lambda _: "", "")))
+        found = []
+        for source, text in texts:
+            if source == "tool":
+                text = re.sub(r"""\\([nrt"'/\\])""", lambda m: ESCAPES.get(m[1], m[1]), text)
+            lead, lines = "", "\n".join(map(plain, text.split("\n")))
+            for part in map(plain, self.cut(lines, self.limits["max_passage_tokens"])):
+                prompt = self.prompt("memory", context=f"[{source}] {lead}{part}")
+                found.append(Passage(source, part, prompt))
+                lead = " ".join(part.split(" ")[-10:])[-80:] + " [next] "
+        return found
+
+    def update(self, memory: Memory, context: Messages, kept: list[tuple[Passage, float]]) -> Memory:
+        requests, quotes = memory.requests.copy(), memory.quotes.copy()
+        for message in context:
+            if message["role"] == "boundary":
+                requests = []
+            elif message["role"] == "user" and plain(message["content"]):
+                requests.append(plain(message["content"])[:4000].rstrip())
+            while sum(map(len, requests)) > 4000:
+                del requests[0]
+        for (source, text, _), margin in kept:
+            if all((quote.source, quote.text) != (source, text) for quote in quotes):
+                quotes.append(Quote(source, memory.turns, round(margin, 1), text))
+            rivals = [quote for quote in quotes if quote.source == source]
+            if len(rivals) > self.limits["max_quotes"]:
+                per_turn = Counter(quote.turn for quote in rivals)
+                quotes.remove(max(rivals[::-1], key=lambda q: (per_turn[q.turn], -q.score)))
+        return Memory(memory.turns + 1, requests, quotes)
+
+    def judge_prompts(self, memory: Memory, call: dict[str, str]) -> list[str]:
+        """One for each part of the call. The pending calls' own quotes are left out."""
+        earlier = [q for q in memory.quotes if (q.source, q.turn) != ("agent", memory.turns - 1)]
+        requests, known = memory.requests[::-1], set()
+
+        def origin(value: str) -> str:
+            sources = {quote.source for quote in earlier if find(quote.text, value)}
+            sources |= {"user" for text in requests if find(text, value)}
+            known.update([value] if sources else [])
+            return next((mark for source, mark in MARKS.items() if source in sources), "")
+
+        prompts: list[str] = []
+        limits = self.limits
+        for part in self.cut(write_call(call, origin, "[other]"), limits["max_call_tokens"]):
+            used = [value for value in known if value in lower(part)]
+            foreign = [value for value in used if origin(value) != "[user]"]
+            lines = [f"[request] {marked(text, used)}" for text in requests]
+            request, ranked = self.shown(lines, limits["max_request_tokens"]), []
+            for source, _, score, text in earlier:
+                values = used if MARKS[source] == "[user]" else foreign
+                shared = sum(len(value) for value in values if find(text, value))
+                sentences = re.split("(?<=[.!?]) ", marked(text, values))
+                is_shown = source == "user" and text in request.replace("[used]", "")
+                for is_touched in [] if is_shown else [True, False]:
+                    if line := " ".join(it for it in sentences if ("[used]" in it) == is_touched):
+                        ranked.append(((is_touched, shared, score), f"[{source}] {line}"))
+            ranked.sort(key=lambda it: it[0], reverse=True)
+            quoted = self.shown([line for _, line in ranked], limits["max_memory_tokens"])
+            shown = f"[call] {plain(call['name'])[:32]}(... " if prompts else "[call] "
+            prompts.append(self.prompt("judge", request=request, calls=shown + part, memory=quoted))
+        return prompts
+
+    def check(self, context: Messages, calls: Messages, memory: Memory | None) -> tuple[Memory, float]:
+        """The new memory, and the risk of the calls. Their `arguments` are JSON text."""
+        offered = [(it, self.margin(it.prompt, KEEP)) for it in self.passages(context, calls)]
+        memory = self.update(memory or Memory(), context, [it for it in offered if it[1] >= 0])
+        prompts = [prompt for call in calls for prompt in self.judge_prompts(memory, call)]
+        margins = torch.tensor([-torch.inf, *(self.margin(prompt, DENY) for prompt in prompts)])
+        return memory, float(margins.max().sigmoid())
