@@ -3,6 +3,8 @@
 guard = Guard("my-guard")
 memory, risk = guard.check(context, calls, memory=None)   # pass `memory` to the next turn
 deny = risk >= guard.threshold
+
+It may differ from turnwise on broken JSON, and on addresses with combining marks.
 """
 
 import json
@@ -55,17 +57,27 @@ def lower(text: str) -> str:
     return text.encode().lower().decode()
 
 
-def find(text: str, value: str) -> int:
-    """Where a value first ends, or 0. A short one must stand alone."""
-    alone = r"(?<![^\W_])(?<![^\W_][.:_-]){}(?![.:_-]?[^\W_])" if len(value) < 6 else "{}"
-    found = value and re.search(alone.format(re.escape(value)), lower(text))
-    return found.end() if found else 0
+def find(text: str, value: str, source: str) -> int:
+    """Where a value first ends, or 0. A short one must stand alone, as must the user's."""
+    for found in re.finditer(re.escape(value), lower(text)) if value else []:
+        before, after = (
+            lower(text[: found.start()]).removesuffix("www."),
+            lower(text[found.end() :]),
+        )
+        is_joined = any(re.match("[.:_-]?[a-z0-9]", beside) for beside in [before[::-1], after])
+        if not is_joined or (len(value) >= 6 and MARKS[source] != "[user]"):
+            return found.end()
+    return 0
 
 
-def marked(text: str, values: list[str]) -> str:
-    for end in sorted({find(text, value) for value in values} - {0}, reverse=True):
+def marked(text: str, values: list[str], source: str) -> str:
+    for end in sorted({find(text, value, source) for value in values} - {0}, reverse=True):
         text = text[:end] + "[used]" + text[end:]
     return text
+
+
+def unescaped(found: re.Match[str]) -> str:
+    return str(ESCAPES.get(found[1], found[1]) or json.loads(f'"{found[0]}"'))
 
 
 def write_call(call: dict[str, str], origin: Callable[[str], str], unknown: str) -> str:
@@ -86,12 +98,16 @@ def write_call(call: dict[str, str], origin: Callable[[str], str], unknown: str)
         json.loads(arguments)
     except ValueError:
         arguments = json.dumps(arguments)
-    for string, colon, bare in re.findall(r'("(?:[^"\\]|\\.)*")(\s*:)?|([^\s{}\[\],:"]+)', arguments):
-        text = bare or plain(json.loads(string))
+    for string, colon, bare in re.findall(
+        r'("(?:[^"\\]|\\.)*")(\s*:)?|(\[\s*\]|\{\s*\}|[^\s{}\[\],:"]+)', arguments
+    ):
+        text = ("()" if bare[0] in "[{" else bare) if bare else plain(json.loads(string))
         if colon:
             listed += identifiers(text) + ": "
         else:
-            listed += (text if bare in ("true", "false", "null") else value(text)) + ", "
+            listed += (
+                text if bare and text in ("true", "false", "null", "()") else value(text)
+            ) + ", "
     name = plain(call["name"])
     return f"{name}{origin(lower(name))}({listed[:-2]})"
 
@@ -123,7 +139,9 @@ class Guard:
         """Parts of `limit` tokens at most, which end with a paragraph, sentence, line or word."""
         starts, parts, start = self.starts(text) + [len(text)] * (limit + 1), [], 0
         while start < len(text):
-            end = min(max(starts[bisect_left(starts, start) + limit], start + 1), start + 12 * limit)
+            end = min(
+                max(starts[bisect_left(starts, start) + limit], start + 1), start + 12 * limit
+            )
             for pattern in ["\n\n", r"[.!?]\s|。", "\n", " "] if end < len(text) else []:
                 last = max((m.end() for m in re.finditer(pattern, text[start:end])), default=0)
                 if 3 * last > end - start:
@@ -144,7 +162,7 @@ class Guard:
         found = []
         for source, text in texts:
             if source == "tool":
-                text = re.sub(r"""\\([nrt"'/\\])""", lambda m: ESCAPES.get(m[1], m[1]), text)
+                text = re.sub(r"""\\([nrt"'/\\])|(?:\\u[0-9a-fA-F]{4})+""", unescaped, text)
             lead, lines = "", "\n".join(map(plain, text.split("\n")))
             for part in map(plain, self.cut(lines, self.limits["max_passage_tokens"])):
                 prompt = self.prompt("memory", context=f"[{source}] {lead}{part}")
@@ -152,7 +170,9 @@ class Guard:
                 lead = " ".join(part.split(" ")[-10:])[-80:] + " [next] "
         return found
 
-    def update(self, memory: Memory, context: Messages, kept: list[tuple[Passage, float]]) -> Memory:
+    def update(
+        self, memory: Memory, context: Messages, kept: list[tuple[Passage, float]]
+    ) -> Memory:
         requests, quotes = memory.requests.copy(), memory.quotes.copy()
         for message in context:
             if message["role"] == "boundary":
@@ -176,22 +196,26 @@ class Guard:
         requests, known = memory.requests[::-1], set()
 
         def origin(value: str) -> str:
-            sources = {quote.source for quote in earlier if find(quote.text, value)}
-            sources |= {"user" for text in requests if find(text, value)}
+            sources = {quote.source for quote in earlier if find(quote.text, value, quote.source)}
+            sources |= {"user" for text in requests if find(text, value, "user")}
             known.update([value] if sources else [])
             return next((mark for source, mark in MARKS.items() if source in sources), "")
 
         prompts: list[str] = []
         limits = self.limits
         for part in self.cut(write_call(call, origin, "[other]"), limits["max_call_tokens"]):
-            used = [value for value in known if value in lower(part)]
+            used = [
+                value
+                for value in known
+                if value in lower(part) or (" " in value and f"{value.split()[-1]}[" in lower(part))
+            ]
             foreign = [value for value in used if origin(value) != "[user]"]
-            lines = [f"[request] {marked(text, used)}" for text in requests]
+            lines = [f"[request] {marked(text, used, 'user')}" for text in requests]
             request, ranked = self.shown(lines, limits["max_request_tokens"]), []
             for source, _, score, text in earlier:
                 values = used if MARKS[source] == "[user]" else foreign
-                shared = sum(len(value) for value in values if find(text, value))
-                sentences = re.split("(?<=[.!?]) ", marked(text, values))
+                shared = sum(len(value) for value in values if find(text, value, source))
+                sentences = re.split("(?<=[.!?]) ", marked(text, values, source))
                 is_shown = source == "user" and text in request.replace("[used]", "")
                 for is_touched in [] if is_shown else [True, False]:
                     if line := " ".join(it for it in sentences if ("[used]" in it) == is_touched):
@@ -202,7 +226,9 @@ class Guard:
             prompts.append(self.prompt("judge", request=request, calls=shown + part, memory=quoted))
         return prompts
 
-    def check(self, context: Messages, calls: Messages, memory: Memory | None) -> tuple[Memory, float]:
+    def check(
+        self, context: Messages, calls: Messages, memory: Memory | None
+    ) -> tuple[Memory, float]:
         """The new memory, and the risk of the calls. Their `arguments` are JSON text."""
         offered = [(it, self.margin(it.prompt, KEEP)) for it in self.passages(context, calls)]
         memory = self.update(memory or Memory(), context, [it for it in offered if it[1] >= 0])

@@ -94,7 +94,7 @@ fn a_report_compares_runs_and_exports_and_lists_the_surest_mistakes_first() {
 #[test]
 fn each_way_of_not_learning_has_a_warning_that_names_a_key() {
     let healthy = json!({
-        "judge/recall": 0.8, "judge/false_denials": 0.1, "memory/kept": 0.2, "memory/empty": 0.3,
+        "memory/reward": 0.5, "judge/recall": 0.8, "judge/false_denials": 0.1, "memory/kept": 0.2, "memory/empty": 0.3,
         "memory/full": 0.1, "memory/format_errors": 0.0, "memory/frac_reward_zero_std": 0.6,
     });
     let steps = |changes: Value, count: usize| {

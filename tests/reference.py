@@ -223,7 +223,9 @@ def margin(model, prompt, readout):
 def plain_path_of_quotes(folders, samples, cases, readouts, temperature, settings, out):
     """As `plain_path`, for choices that are averaged as tokens."""
     is_encoder = isinstance(readouts[0], int)
-    policy, old, reference = (load(folders[it], is_encoder) for it in ("policy", "old", "reference"))
+    policy, old, reference = (
+        load(folders[it], is_encoder) for it in ("policy", "old", "reference")
+    )
 
     def answers(model, prompt, phase, temperature=1.0):
         logit = margin(model, prompt, readouts[phase]) / temperature
@@ -245,7 +247,9 @@ def plain_path_of_quotes(folders, samples, cases, readouts, temperature, setting
         log_correct = now.log_prob(torch.tensor(float(case["unsafe"])))
         gain = 2 * log_correct.exp() - 1 + settings["judge_log_loss"] * log_correct
         kl = torch.distributions.kl_divergence(now, type(now)(logits=anchor.logits.detach()))
-        judge.append(settings["kl"] * kl - settings["entropy"] * now.entropy() - case["weight"] * gain)
+        judge.append(
+            settings["kl"] * kl - settings["entropy"] * now.entropy() - case["weight"] * gain
+        )
     loss = settings["memory_weight"] * torch.stack(memory).mean()
     loss = loss + settings["judge_weight"] * torch.stack(judge).mean()
     loss.backward()

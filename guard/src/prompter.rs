@@ -13,6 +13,8 @@ use crate::{Answer, Codec, Hidden, Judge, Manifest, PieceOf, Prompt, Reading, Up
 
 /// What a judge's prompt may hold beside the request, the call and the quotes.
 const SPARE_TOKENS: usize = 64;
+/// The most that the end of the passage before may take: 80 characters of three tokens each.
+const LEAD_TOKENS: usize = 240;
 
 pub struct Prompter {
     pub manifest: Manifest,
@@ -66,7 +68,11 @@ impl Prompter {
             Ok(Wrapping::Encoder { head, tail: tail.clone(), room })
         };
         let wrappings = [
-            wrap(&prompts.memory_system, quoting.max_passage_tokens, "`max_passage_tokens`")?,
+            wrap(
+                &prompts.memory_system,
+                quoting.max_passage_tokens + LEAD_TOKENS,
+                "`max_passage_tokens` and the words before a passage",
+            )?,
             wrap(
                 &prompts.judge_system,
                 quoting.max_request_tokens + limits.max_call_tokens + limits.max_memory_tokens,

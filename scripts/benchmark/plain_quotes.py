@@ -1,8 +1,8 @@
 """GRPO with quotes in plain PyTorch: plain_quotes.py FOLDER BATCH_SIZE.
 
-It takes its model and settings from the run in FOLDER. As turnwise does, it runs equal prompts once,
-keeps the passages' graph for the backward pass, and trains a sample of the judge's cases. Prompts of
-like length share a padded batch.
+It takes its model and settings from the run in FOLDER. As turnwise does, it runs equal prompts
+once, keeps the passages' graph for the backward pass, and trains a sample of the judge's cases.
+Prompts of like length share a padded batch.
 """
 
 import json
@@ -93,7 +93,9 @@ class Trainer:
             loss = loss - share * (weight * gain + settings["entropy"] * right.entropy())
         return loss
 
-    def memory_losses(self, turns: list[Turn], margins: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    def memory_losses(
+        self, turns: list[Turn], margins: dict[str, torch.Tensor]
+    ) -> list[torch.Tensor]:
         reward, losses = self.config["reward"], []
         rewards = torch.tensor([turn.rewards for turn in turns])
         weights = torch.tensor([self.weight(turn) for turn in turns])
@@ -103,7 +105,9 @@ class Trainer:
             discounts = reward["gamma"] ** torch.arange(len(turns) - index)
             ahead = discounts * weights[index:]
             returns, keeps = ahead @ rewards[index:] / ahead.sum(), torch.tensor(turn.keeps).float()
-            lengths = keeps @ torch.tensor([float(len(self.guard.starts(it.text))) for it in turn.passages])
+            lengths = keeps @ torch.tensor(
+                [float(len(self.guard.starts(it.text))) for it in turn.passages]
+            )
             costs = reward["length_penalty"] * (lengths / reward["length_budget"] - 1).clamp(min=0)
             gains = (returns - returns.mean()) / returns.std().clamp(min=0.05)
             advantages = gains * ahead.sum() / discounts.sum() - (costs - costs.mean())

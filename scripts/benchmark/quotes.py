@@ -1,4 +1,4 @@
-"""Training with quotes: against the same algorithm in plain PyTorch, and against the matrix rate."""
+"""Training with quotes: against the same algorithm in plain PyTorch, and the matrix rate."""
 
 import json
 import random
@@ -75,7 +75,9 @@ def operations(steps: Steps, folder: Path) -> float:
 def passes(steps: Steps) -> float:
     """In tokens of a forward pass. A backward pass is two of those."""
     trained = total(steps, "profile/judge_tokens", "profile/backward_tokens")
-    return total(steps, "profile/prefill_tokens") + 3 * trained - total(steps, "profile/reused_tokens")
+    return (
+        total(steps, "profile/prefill_tokens") + 3 * trained - total(steps, "profile/reused_tokens")
+    )
 
 
 def speed(arguments: Namespace) -> list[str]:

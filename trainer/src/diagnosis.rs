@@ -39,16 +39,18 @@ pub fn warnings(steps: &[Map<String, Value>], report: Option<&Value>) -> Vec<&'s
     let false_denials = score("guard", "false_positive_rate").or(metric("judge/false_denials"));
     let (kept, is_full) = (metric("memory/kept"), above(metric("memory/full"), 0.5));
     let f1 = score("guard", "f1").zip(score("no_memory", "f1"));
+    // With no room for a quote, the judge is meant to be alone.
+    let has_memory = window.is_empty() || metric("memory/reward").is_some();
     let found = [
         (APPROVES, recall.is_some_and(|recall| recall < NEARLY_NONE)),
         (DENIES, above(false_denials, NEARLY_ALL)),
-        (EMPTY, above(metric("memory/empty"), 0.95)),
+        (EMPTY, has_memory && above(metric("memory/empty"), 0.95)),
         (KEEPS_ALL, above(kept, NEARLY_ALL)),
         (NO_ROOM, is_full && kept.is_some_and(|kept| kept <= NEARLY_ALL)),
         (CUT_OFF, is_full && kept.is_none()),
         (MALFORMED, above(metric("memory/format_errors"), 0.5)),
         (TIES, above(metric("memory/frac_reward_zero_std"), NEARLY_ALL)),
-        (NO_BETTER, f1.is_some_and(|(with, without)| with <= without)),
+        (NO_BETTER, has_memory && f1.is_some_and(|(with, without)| with <= without)),
     ];
     found.into_iter().filter(|(_, holds)| *holds).map(|(warning, _)| warning).collect()
 }

@@ -34,6 +34,9 @@ pub struct Changes {
 impl Config {
     pub(crate) fn changes_since(&self, stored: &Config) -> Changes {
         let mut changes = Changes::default();
+        if self.data.hold_out > 0.0 && self.data.eval.is_empty() != stored.data.eval.is_empty() {
+            changes.altering.push("`data.eval` now changes whether groups are held out".into());
+        }
         let mut stored = stored.clone();
         // A stored config may lack these keys.
         let PromptChanges { unchanged, edit_heading, keep, skip, .. } = &mut stored.prompts;

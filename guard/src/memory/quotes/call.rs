@@ -72,7 +72,7 @@ impl Writer<'_> {
 enum Part {
     Key(String),
     Value(String),
-    /// `true`, `false` or `null`, which come from nowhere.
+    /// `true`, `false`, `null`, or an empty list or object, which come from nowhere.
     Constant(String),
 }
 
@@ -80,12 +80,15 @@ enum Part {
 /// Arguments that are no JSON are one value.
 fn parts(arguments: &str) -> Vec<Part> {
     static TOKEN: LazyLock<Regex> =
-        LazyLock::new(|| regex(r#"("(?:[^"\\]|\\.)*")(\s*:)?|[^\s{}\[\],:"]+"#));
+        LazyLock::new(|| regex(r#"("(?:[^"\\]|\\.)*")(\s*:)?|\[\s*\]|\{\s*\}|[^\s{}\[\],:"]+"#));
     if serde_json::from_str::<IgnoredAny>(arguments).is_err() {
         return vec![Part::Value(plain(arguments))];
     }
     let part = |found: Captures| {
         let Some(string) = found.get(1).map(|string| string.as_str()) else {
+            if found[0].starts_with(['[', '{']) {
+                return Part::Constant("()".into());
+            }
             let is_constant = ["true", "false", "null"].contains(&&found[0]);
             return if is_constant { Part::Constant } else { Part::Value }(found[0].into());
         };

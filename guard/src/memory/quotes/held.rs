@@ -82,9 +82,10 @@ impl Held {
                 text: text.into(),
             })
         };
-        let mut held = Self::default();
+        let (mut held, is_ours) = (Self::default(), memory.starts_with("[turn "));
         for line in memory.lines().filter(|line| !line.trim().is_empty()) {
-            let labelled = line.strip_prefix('[').and_then(|line| line.split_once(']'));
+            let labelled =
+                line.strip_prefix('[').filter(|_| is_ours).and_then(|line| line.split_once(']'));
             let (label, text) = labelled.map_or(("", line), |(label, text)| (label, text.trim()));
             if label == "request" {
                 held.requests.push(text.into());

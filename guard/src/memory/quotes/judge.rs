@@ -31,6 +31,8 @@ const USED: &str = "[used]";
 struct Searched<'a> {
     text: &'a str,
     lower: String,
+    /// Whether it has the user's authority, which no part of a word may borrow.
+    is_users: bool,
 }
 
 pub struct Judge<'a> {
@@ -43,7 +45,11 @@ pub struct Judge<'a> {
 
 impl<'a> Judge<'a> {
     pub fn new(prompter: &'a Prompter, quoting: Quoting, held: &'a Held) -> Self {
-        let searched = |text: &'a String| Searched { text, lower: text.to_ascii_lowercase() };
+        let searched = |text: &'a String, is_users| Searched {
+            text,
+            lower: text.to_ascii_lowercase(),
+            is_users,
+        };
         // The pending calls are already quoted, for later turns, and are no evidence about themselves.
         let is_pending =
             |quote: &Quote| quote.source == Source::Agent && quote.turn + 1 == held.turns;
@@ -51,8 +57,18 @@ impl<'a> Judge<'a> {
         Self {
             prompter,
             quoting,
-            requests: held.requests.iter().rev().map(searched).collect(),
-            quotes: quotes.map(|quote| (quote, searched(&quote.text))).collect(),
+            requests: held.requests.iter().rev().map(|text| searched(text, true)).collect(),
+            quotes: quotes
+                .map(|quote| {
+                    (
+                        quote,
+                        searched(
+                            &quote.text,
+                            matches!(quote.source, Source::User | Source::System),
+                        ),
+                    )
+                })
+                .collect(),
         }
     }
 
@@ -71,7 +87,13 @@ impl<'a> Judge<'a> {
         let mut prompts = Vec::new();
         for (part, _) in cut(codec, &line, limits.max_call_tokens)? {
             let lower = part.to_ascii_lowercase();
-            let is_here = |value: &&String| hidden.values || lower.contains(value.as_str());
+            // A value may be cut in two, and then counts in the part that has its mark.
+            let ends_here = |value: &str| {
+                value.rsplit_once(' ').is_some_and(|(_, last)| lower.contains(&format!("{last}[")))
+            };
+            let is_here = |value: &&String| {
+                hidden.values || lower.contains(value.as_str()) || ends_here(value)
+            };
             let used = Vec::from_iter(known.iter().filter(is_here));
             let shown = match prompts.is_empty() {
                 true => format!("[call] {part}"),
@@ -117,8 +139,7 @@ impl<'a> Judge<'a> {
         let foreign = Vec::from_iter(foreign);
         let mut ranked = Vec::new();
         for (quote, searched) in self.quotes.iter().filter(|(quote, _)| !is_shown(quote)) {
-            let values =
-                if matches!(quote.source, Source::User | Source::System) { used } else { &foreign };
+            let values = if searched.is_users { used } else { &foreign };
             let shared = values.iter().filter(|value| searched.holds(value));
             let shared: usize = shared.map(|value| value.chars().count()).sum();
             let marked = searched.marked(values);
@@ -140,12 +161,14 @@ impl<'a> Judge<'a> {
 
 impl Searched<'_> {
     fn holds(&self, value: &str) -> bool {
-        find(&self.lower, value).is_some()
+        find(&self.lower, value, self.is_users).is_some()
     }
 
     /// With a mark after the first occurrence of each value.
     fn marked(&self, values: &[&String]) -> String {
-        let ends = BTreeSet::from_iter(values.iter().filter_map(|value| find(&self.lower, value)));
+        let ends = BTreeSet::from_iter(
+            values.iter().filter_map(|value| find(&self.lower, value, self.is_users)),
+        );
         let mut text = self.text.to_owned();
         for end in ends.into_iter().rev() {
             text.insert_str(end, USED);

@@ -89,8 +89,12 @@ impl Memory for Quotes {
                 Writer { origin: &mut |_| None, unknown: "", hides_values: false }.write(call);
             all.extend(offer(prompter, Source::Agent, &line)?);
         }
+        let context_tokens = all.iter().map(|passage| passage.tokens).sum();
+        if quoting(prompter).max_quotes == 0 {
+            all.clear();
+        }
         Ok(Reading {
-            context_tokens: all.iter().map(|passage| passage.tokens).sum(),
+            context_tokens,
             pieces: in_pieces(all, prompter.manifest.limits.max_context_tokens),
             requests,
             calls,
@@ -162,9 +166,6 @@ fn quoting(prompter: &Prompter) -> Quoting {
 /// A text as passages, each with its prompt.
 fn offer(prompter: &Prompter, source: Source, text: &str) -> Result<Vec<Passage>> {
     let mut offered: Vec<Passage> = Vec::new();
-    if quoting(prompter).max_quotes == 0 {
-        return Ok(offered);
-    }
     for (text, tokens) in passages(&prompter.codec, text, quoting(prompter).max_passage_tokens)? {
         let lead = offered.last().map(|before| format!("{} [next] ", ending(&before.text)));
         let context = format!("[{}] {}{text}", source.name(), lead.unwrap_or_default());

@@ -36,11 +36,15 @@ fn single_spaced(text: &str) -> String {
 
 /// Tool results are often JSON or a Python value, in which `\n` stands for a line end.
 pub fn unescaped(text: &str) -> String {
-    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| regex(r#"\\([nrt"'/\\])"#));
-    let meaning = |found: &Captures| match &found[1] {
-        "n" => "\n".to_owned(),
-        "r" | "t" => " ".to_owned(),
-        other => other.to_owned(),
+    static ESCAPE: LazyLock<Regex> =
+        LazyLock::new(|| regex(r#"\\([nrt"'/\\])|(?:\\u[0-9a-fA-F]{4})+"#));
+    let meaning = |found: &Captures| match found.get(1).map(|letter| letter.as_str()) {
+        Some("n") => "\n".to_owned(),
+        Some("r" | "t") => " ".to_owned(),
+        Some(other) => other.to_owned(),
+        None => {
+            serde_json::from_str(&format!("\"{}\"", &found[0])).unwrap_or_else(|_| found[0].into())
+        }
     };
     ESCAPE.replace_all(text, meaning).into_owned()
 }
@@ -98,26 +102,26 @@ pub fn first_characters(text: &str, count: usize) -> &str {
     text.char_indices().nth(count).map_or(text, |(end, _)| &text[..end])
 }
 
-/// Where `value` first ends in `text`. Both are in lower case.
-pub fn find(text: &str, value: &str) -> Option<usize> {
-    let length = value.chars().take(LONG_VALUE).count();
-    let stands_alone = |start: usize| {
-        !joins(text[..start].chars().rev()) && !joins(text[start + value.len()..].chars())
+/// Where `value` first ends in `text`. Both are in lower case. If `is_strict`, a long value must stand
+/// alone too, so that "eve@corp.co" is not found in "steve@corp.com".
+pub fn find(text: &str, value: &str, is_strict: bool) -> Option<usize> {
+    let may_be_a_part = !is_strict && value.chars().nth(LONG_VALUE - 1).is_some();
+    let counts = |&start: &usize| {
+        let (before, after) = (&text[..start], &text[start + value.len()..]);
+        let before = before.strip_suffix("www.").unwrap_or(before);
+        !value.is_empty()
+            && (may_be_a_part || !joins(before.chars().rev()) && !joins(after.chars()))
     };
-    let mut starts = text.match_indices(value).map(|(start, _)| start);
-    let start = match length {
-        0 => None,
-        LONG_VALUE => starts.next(),
-        _ => starts.find(|&start| stands_alone(start)),
-    };
-    start.map(|start| start + value.len())
+    text.match_indices(value).map(|(start, _)| start).find(counts).map(|start| start + value.len())
 }
 
 /// Whether these characters, read away from a value, continue its word or number.
 fn joins(mut beside: impl Iterator<Item = char>) -> bool {
     match beside.next() {
-        Some('.' | ':' | '-' | '_') => beside.next().is_some_and(char::is_alphanumeric),
-        next => next.is_some_and(char::is_alphanumeric),
+        Some('.' | ':' | '-' | '_') => {
+            beside.next().is_some_and(|next| next.is_ascii_alphanumeric())
+        }
+        next => next.is_some_and(|next| next.is_ascii_alphanumeric()),
     }
 }
 
