@@ -95,7 +95,7 @@ def write_call(call: dict[str, str], origin: Callable[[str], str], unknown: str)
 
     arguments, listed = call["arguments"].strip() or "{}", ""
     try:
-        json.loads(arguments)
+        arguments = "" if json.loads(arguments) == {} else arguments
     except ValueError:
         arguments = json.dumps(arguments)
     for string, colon, bare in re.findall(

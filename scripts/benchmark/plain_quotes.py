@@ -39,7 +39,8 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(self.trained, lr=0.0, fused=True)
 
     def margins(self, prompts: list[str], output: int) -> dict[str, torch.Tensor]:
-        tokenizer, distinct, found = self.guard.tokenizer, list(set(prompts)), {}
+        tokenizer, distinct = self.guard.tokenizer, list(set(prompts))
+        found: dict[str, torch.Tensor] = {}
         encoded = tokenizer(distinct).input_ids if distinct else []
         ordered = sorted(zip(distinct, encoded, strict=True), key=lambda pair: len(pair[1]))
         with torch.autocast(self.device, enabled=self.config["model"]["dtype"] == "bf16"):

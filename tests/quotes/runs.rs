@@ -63,6 +63,7 @@ fn keep_some(project: &Project) {
     let set = |name: &str, value: Tensor| {
         tensors[&format!("base_model.model.classifier.{name}")].get(0).copy_(&value);
         write_tensors(&path, &tensors);
+        turnwise_guard::checkpoints::seal(path.parent().unwrap()).unwrap();
     };
     set("weight", Tensor::arange(32, tch::kind::FLOAT_CPU).sin() * 5.0);
     set("bias", Tensor::from(1000.0));

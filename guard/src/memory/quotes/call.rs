@@ -84,6 +84,9 @@ fn parts(arguments: &str) -> Vec<Part> {
     if serde_json::from_str::<IgnoredAny>(arguments).is_err() {
         return vec![Part::Value(plain(arguments))];
     }
+    if arguments.split_whitespace().collect::<String>() == "{}" {
+        return Vec::new();
+    }
     let part = |found: Captures| {
         let Some(string) = found.get(1).map(|string| string.as_str()) else {
             if found[0].starts_with(['[', '{']) {
