@@ -140,6 +140,7 @@ fn the_console_and_the_report_warn_of_a_guard_that_denies_everything() {
         &[
             "warning: grpo 20/24: the guard denies everything",
             "\nwarning: the guard denies everything",
+            "no better than its own judge with no memory",
         ],
     );
     assert_eq!(
